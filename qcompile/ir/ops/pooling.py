@@ -1,0 +1,105 @@
+"""Ops that combine a rectangle of pixels into one, channel by channel."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qcompile.ir.graph import Node, Op
+from qcompile.ir.types import Array, Code, Float, Int, TensorType, require
+from qcompile.ir.window import NO_PADDING, Padding, Window
+
+
+class Pooling(Op):
+    """The maximum or the mean over the input rows and columns that `spans` lists."""
+
+    @property
+    def averages(self) -> bool:
+        return False
+
+    def spans(self, axis: int, length: int) -> list[range]:
+        """For each output along `axis`, the inputs that it covers."""
+        raise NotImplementedError
+
+    def divisors(self, axis: int, length: int) -> list[int]:
+        """For each output along `axis`, its factor of a mean's divisor."""
+        return [len(span) for span in self.spans(axis, length)]
+
+    def infer(self, x: TensorType) -> TensorType:
+        x.expect(*([Float] if self.averages else [Float, Int, Code]))
+        rows, columns = self.spans(0, x.shape[0]), self.spans(1, x.shape[1])
+        require(all(rows) and all(columns), "a window covers nothing but padding")
+        return TensorType((len(rows), len(columns), x.channels), x.element)
+
+    def evaluate(self, node: Node, x: Array) -> Array:
+        height, width, _ = node.input.type.shape
+        combine = np.add if self.averages else np.maximum
+        x = np.stack([combine.reduce(x[:, span], axis=1) for span in self.spans(0, height)], 1)
+        x = np.stack([combine.reduce(x[:, :, span], axis=2) for span in self.spans(1, width)], 2)
+        if not self.averages:
+            return x
+        divisors = np.outer(self.divisors(0, height), self.divisors(1, width))
+        return x / divisors[..., None].astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class _WindowPool(Pooling):
+    window: Window
+
+    def spans(self, axis: int, length: int) -> list[range]:
+        return [_within(span, 0, length) for span in self.window.positions(axis, length)]
+
+
+@dataclass(frozen=True, eq=False)
+class MaxPool(_WindowPool):
+    name = "maxpool"
+
+
+@dataclass(frozen=True, eq=False)
+class AvgPool(_WindowPool):
+    """`counted` is how much of the window's padding adds to the divisor."""
+
+    name = "avgpool"
+    counted: Padding = NO_PADDING
+
+    @property
+    def averages(self) -> bool:
+        return True
+
+    def divisors(self, axis: int, length: int) -> list[int]:
+        before, after = self.counted[axis]
+        positions = self.window.positions(axis, length)
+        return [len(_within(span, -before, length + after)) for span in positions]
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptivePool(Pooling):
+    """Divides the input among `size` outputs, as PyTorch does."""
+
+    name = "adaptivepool"
+    size: tuple[int, int]
+    mean: bool = True
+
+    @property
+    def averages(self) -> bool:
+        return self.mean
+
+    def spans(self, axis: int, length: int) -> list[range]:
+        count = self.size[axis]
+        return [range(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
+
+
+@dataclass(frozen=True, eq=False)
+class Resize(Pooling):
+    """The listed rows and columns: nearest upsampling, crops, and reflected padding."""
+
+    name = "resize"
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+    def spans(self, axis: int, length: int) -> list[range]:
+        return [_within(range(i, i + 1), 0, length) for i in (self.rows, self.columns)[axis]]
+
+
+def _within(span: range, start: int, stop: int) -> range:
+    inside = [i for i in span if start <= i < stop]
+    return range(inside[0], inside[-1] + 1, span.step) if inside else range(0)

@@ -1,0 +1,74 @@
+"""What a pass is, and the loop that runs passes and checks their work."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import ClassVar, Generic, Literal, TypeVar
+
+from qcompile import ir
+from qcompile.errors import QCompileError
+
+G = TypeVar("G")
+
+
+class PassError(QCompileError):
+    """A pass raised, or left a bad graph."""
+
+
+@dataclass(frozen=True)
+class Pass(Generic[G]):
+    """A call from graph to graph. Subclasses are frozen dataclasses whose fields are options."""
+
+    stage: ClassVar[Literal["training", "lowering"]]
+    name: ClassVar[str]
+    """`FoldBatchNorm` is named `fold-batch-norm`."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "name" not in vars(cls):
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
+
+    def __call__(self, graph: G) -> G:
+        raise NotImplementedError
+
+    def check(self, before: G, after: G) -> None:
+        """Raise unless `after` is a sound graph of this pass's stage."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class LoweringPass(Pass[ir.Graph]):
+    """Rewrites the typed IR. Override `rule` to work node by node, or `__call__` for the whole."""
+
+    stage = "lowering"
+
+    def rule(self, node: ir.Node, shared: ir.Shared) -> ir.Node | None:
+        """The node's replacement, or None to keep it."""
+        raise NotImplementedError
+
+    def __call__(self, graph: ir.Graph) -> ir.Graph:
+        return ir.rewrite(graph, self.rule)
+
+    def check(self, before: ir.Graph, after: ir.Graph) -> None:
+        if not isinstance(after, ir.Graph):
+            raise ir.IRError(f"it returned {type(after).__name__}, not a graph")
+        ir.verify(after)
+        if (before.input_shapes, before.output_shapes) != (after.input_shapes, after.output_shapes):
+            raise ir.IRError("it changed the graph's inputs or outputs")
+
+
+def run_passes(
+    graph: G, passes: Iterable[Pass[G]], observe: Callable[[Pass[G], G], None] | None = None
+) -> G:
+    """Apply `passes` in order, checking each result and then showing it to `observe`."""
+    for step in passes:
+        try:
+            result = step(graph)
+            step.check(graph, result)
+        except Exception as error:
+            kind = "" if isinstance(error, QCompileError) else f"{type(error).__name__}: "
+            raise PassError(f"pass {step.name} failed: {kind}{error}") from error
+        if observe:
+            observe(step, result)
+        graph = result
+    return graph

@@ -1,0 +1,1 @@
+"""From PyTorch modules to fx graphs, and from those to the typed IR."""

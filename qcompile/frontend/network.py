@@ -1,0 +1,63 @@
+"""The traced model, and questions that passes ask of its nodes."""
+
+import copy
+from typing import Any
+
+from torch import fx, nn
+
+from qcompile.errors import QCompileError
+
+WEIGHTED = (nn.Conv1d, nn.Conv2d, nn.Linear)
+
+
+class Network(fx.GraphModule):
+    """What `prepare` returns. Its modules keep their paths, and `methods` holds its methods."""
+
+    methods: nn.ModuleList
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Network":
+        # fx copies only the children that the graph calls.
+        duplicate: Network = super().__deepcopy__(memo)
+        for name, child in self.named_children():
+            duplicate.add_module(name, copy.deepcopy(child, memo))
+        duplicate.training = self.training
+        return duplicate
+
+
+def called_module(node: fx.Node) -> nn.Module | None:
+    net = node.graph.owning_module
+    return net.get_submodule(str(node.target)) if net and node.op == "call_module" else None
+
+
+def op_name(node: fx.Node) -> str:
+    """One name for a function and its method: `relu` for `torch.relu`, `F.relu` and `x.relu`."""
+    if node.op == "call_method":
+        return str(node.target)
+    if node.op == "call_function":
+        return str(getattr(node.target, "__name__", node.target)).lstrip("_")
+    module = called_module(node)
+    return node.op if module is None else type(module).__name__
+
+
+def sample_shape(node: fx.Node) -> tuple[int, ...] | None:
+    """The shape of one sample, for a traced tensor that depends on the input."""
+    return node.meta.get("shape")
+
+
+def module_path(node: fx.Node) -> str:
+    return str(node.target if node.op == "call_module" else node.meta.get("path", ""))
+
+
+def free_path(net: nn.Module, wanted: str) -> str:
+    """`wanted`, numbered if a module or parameter already has that path."""
+    parent, _, name = wanted.rpartition(".")
+    owner = dict(net.named_modules(remove_duplicate=False)).get(parent)
+    candidates = (f"{name}_{n}" if n else name for n in range(len(dir(owner)) + 2))
+    name = next(candidate for candidate in candidates if not hasattr(owner, candidate))
+    return f"{parent}.{name}" if parent else name
+
+
+def located(message: object, path: str, source: str) -> QCompileError:
+    """An error that says where in the user's model it arose."""
+    where = f"module {path!r}" if path else "the model's forward"
+    return QCompileError(f"{message}\n  in {where}" + (f", {source}" if source else ""))

@@ -1,0 +1,106 @@
+"""Weight quantization by the alternating direction method of multipliers."""
+
+import copy
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, optim
+
+from qcompile.frontend.network import Network
+from qcompile.methods.base import Claims, Closure, QuantizingMethod, Training, UpdateRule
+from qcompile.methods.statistics import buffers_kept, estimate_batch_norm
+from qcompile.quantizers import QuantizedLayer, WeightQuantizer
+from qcompile.quantizers.projected import ProjectedWeights, project
+
+LEVELS = {
+    "binary": (-1, 1),
+    "ternary": (-1, 0, 1),
+    "2": (-2, -1, 0, 1, 2),
+    "4": (-4, -2, -1, 0, 1, 2, 4),
+    "8": (-8, -4, -2, -1, 0, 1, 2, 4, 8),
+}
+Positive = Annotated[float, Field(gt=0)]
+
+
+class ADMM(QuantizingMethod):
+    """Real weights trained towards a discrete copy, which is projected anew in each round."""
+
+    levels: Literal["binary", "ternary", "2", "4", "8"] = "ternary"
+    rho: Positive = 1e-3
+    final_rho: Positive = 1e-1
+    every: Annotated[int, Field(ge=0)] = 0  # steps in a round; 0 means an epoch
+    prediction: Positive = 1.0  # the predictor's step over the corrector's
+    batch_norm_batches: Annotated[int, Field(ge=0)] = 50
+
+    def weight_quantizer(self, layer: QuantizedLayer) -> WeightQuantizer:
+        return ProjectedWeights(layer.weight, LEVELS[self.levels])
+
+    def attach(self, net: Network, claims: Claims) -> None:
+        super().attach(net, claims)
+        self.nets = [net]  # in a list, since the network is this module's parent
+        self.penalty = torch.nn.Buffer(torch.tensor(self.rho, dtype=torch.float64))
+        self.residuals = torch.nn.Buffer(torch.zeros(2))
+
+    def loss(self, training: Training, inputs: Tensor, outputs: object, targets: object) -> Tensor:
+        gaps = [
+            (layer.weight - layer.weight_quantizer.discrete + layer.weight_quantizer.dual)
+            .square()
+            .sum()
+            for layer in self.claimed.values()
+        ]
+        return float(self.penalty) / 2 * torch.stack(gaps).sum()
+
+    def update_rule(self) -> UpdateRule:
+        return self.extragradient
+
+    def extragradient(self, optimizer: optim.Optimizer, closure: Closure) -> Tensor:
+        """Step from where the parameters are, by the gradient at where a step would take them."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        loss = closure()
+        start = [parameter.detach().clone() for parameter in parameters]
+        state = {parameter: copy.deepcopy(entry) for parameter, entry in optimizer.state.items()}
+        optimizer.step()
+        optimizer.state.clear()
+        optimizer.state.update(state)
+        for parameter, origin in zip(parameters, start, strict=True):
+            parameter.data.lerp_(origin, 1 - self.prediction)
+        with buffers_kept(self.nets[0]):
+            closure()
+        for parameter, origin in zip(parameters, start, strict=True):
+            parameter.data.copy_(origin)
+        optimizer.step()
+        return loss
+
+    @torch.no_grad()
+    def after_step(self, training: Training) -> None:
+        if (
+            training.step % (self.every or training.steps_per_epoch)
+            and training.step < training.steps
+        ):
+            return
+        penalty = self.rho * (self.final_rho / self.rho) ** (training.step / training.steps)
+        primal = dual = self.residuals.new_zeros(())
+        for layer in self.claimed.values():
+            copies = layer.weight_quantizer
+            previous = copies.discrete
+            copies.values, copies.scale = project(layer.weight + copies.dual, copies.levels)
+            gap = layer.weight - copies.discrete
+            # The dual is held divided by the penalty, so it shrinks as the penalty grows.
+            copies.dual.add_(gap).mul_(float(self.penalty) / penalty)
+            primal = primal + gap.square().sum()
+            dual = dual + (copies.discrete - previous).square().sum()
+        self.residuals.copy_(torch.stack([primal.sqrt(), self.penalty * dual.sqrt()]))
+        self.penalty.fill_(penalty)
+
+    def after_epoch(self, training: Training) -> None:
+        # Training measured the statistics of the real weights; validation uses the discrete ones.
+        estimate_batch_norm(training, self.batch_norm_batches)
+
+    def finalize(self, training: Training) -> None:
+        if not training.steps:
+            self.after_epoch(training)
+
+    def metrics(self) -> dict[str, float]:
+        primal, dual = self.residuals.tolist()
+        return {"primal_residual": primal, "dual_residual": dual, "rho": float(self.penalty)}

@@ -1,0 +1,75 @@
+"""Decides which method holds which site of which layer."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from qcompile.errors import QCompileError, unknown_name
+from qcompile.methods.base import Claims, Method, Site
+
+OUTER = "@outer"
+"""In a list of globs, the layers that stay in float by default."""
+
+
+def assign_claims(
+    methods: Sequence[Method], layers: list[str], outer: list[str], skip: Sequence[str] | None
+) -> list[Claims]:
+    """Each method's claims.
+
+    A method that names layers takes them from the methods that name none. `skip` binds all.
+    """
+    skipped = set(select(skip or (), layers, outer))
+    if skip is None and not any(method.quantizes_outer_layers for method in methods):
+        by_default = set(layers) - set(outer)
+    else:
+        by_default = set(layers)
+    named = {method: set(select(method.globs(), layers, outer)) for method in methods}
+    by_default = by_default.difference(*named.values())
+
+    holders: dict[tuple[str, Site], Method] = {}
+    for method in sorted(methods, key=lambda method: method.yields_sites):
+        wanted = (named[method] or by_default) - skipped
+        for site in method.sites():
+            for path in filter(wanted.__contains__, layers):
+                holder = holders.setdefault((path, site), method)
+                if holder is not method and holder.yields_sites == method.yields_sites:
+                    raise QCompileError(
+                        f"methods {holder.name} and {method.name} both claim the {site} of "
+                        f"{path!r}; give one of them layers=GLOB"
+                    )
+    claims = [
+        {
+            site: tuple(path for path in layers if holders.get((path, site)) is method)
+            for site in method.sites()
+        }
+        for method in methods
+    ]
+    for method, claim in zip(methods, claims, strict=True):
+        if claim and not any(claim.values()):
+            raise _nothing_left(method, {holder.name for holder in holders.values()})
+    return list(claims)
+
+
+def select(globs: Iterable[str], paths: Sequence[str], outer: Sequence[str] = ()) -> list[str]:
+    """The paths that match a glob, or lie inside a module that does."""
+    chosen: set[str] = set()
+    for glob in globs:
+        matches = [path for path in paths if any(fnmatchcase(p, glob) for p in _lineage(path))]
+        if glob == OUTER:
+            matches = list(outer)
+        elif not matches:
+            raise unknown_name("layer", glob, {p for path in paths for p in _lineage(path)})
+        chosen.update(matches)
+    return [path for path in paths if path in chosen]
+
+
+def _lineage(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[: end + 1]) for end in range(len(parts))]
+
+
+def _nothing_left(method: Method, others: set[str]) -> QCompileError:
+    taken = f"is claimed by {' or '.join(sorted(others))} or " if others else ""
+    return QCompileError(
+        f"method {method.name} has no layer to quantize: each {taken}stays in float, as the first "
+        f"and last do by default; {method.name}:layers={OUTER} takes those"
+    )

@@ -1,0 +1,38 @@
+"""Built-in models. Each takes a sample's `shape` and the number of `classes`."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from qcompile.models.bireal import birealnet18, birealnet34
+from qcompile.models.plain import alexnet, cnn, lenet5, lenet300, vgg16, vgg_small
+from qcompile.models.resnet import RESNETS, resnet18, resnet20, resnet34, resnet50, resnet101
+
+MODELS: dict[str, Callable[..., nn.Module]] = {
+    "cnn": cnn,
+    "lenet300": lenet300,
+    "lenet5": lenet5,
+    "vgg-small": vgg_small,
+    "vgg16": vgg16,
+    "alexnet": alexnet,
+    "birealnet18": birealnet18,
+    "birealnet34": birealnet34,
+    **RESNETS,
+}
+
+__all__ = [
+    "MODELS",
+    "alexnet",
+    "birealnet18",
+    "birealnet34",
+    "cnn",
+    "lenet5",
+    "lenet300",
+    "resnet18",
+    "resnet20",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "vgg16",
+    "vgg_small",
+]

@@ -1,0 +1,43 @@
+"""Pieces that the built-in models share."""
+
+from collections import OrderedDict
+
+import torch
+from torch import nn
+
+from qcompile.errors import QCompileError
+
+Shape = tuple[int, ...]
+IMAGENET: Shape = (3, 224, 224)
+CIFAR: Shape = (3, 32, 32)
+MNIST: Shape = (1, 28, 28)
+SMALL_SIDE = 64
+
+
+def is_small(shape: Shape) -> bool:
+    """Whether a stem should keep the image's resolution."""
+    if len(shape) != 3:
+        raise QCompileError(f"this model takes images, not samples of shape {shape}")
+    return min(shape[1:]) <= SMALL_SIDE
+
+
+def conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+
+
+def named(**modules: nn.Module | None) -> nn.Sequential:
+    return nn.Sequential(OrderedDict((k, v) for k, v in modules.items() if v is not None))
+
+
+def halve() -> nn.MaxPool2d:
+    return nn.MaxPool2d(2, ceil_mode=True)
+
+
+@torch.no_grad()
+def output_size(features: nn.Module, shape: Shape) -> int:
+    try:
+        return int(features.eval()(torch.zeros(1, *shape)).numel())
+    except RuntimeError as error:
+        raise QCompileError(f"this model cannot take samples of shape {shape}: {error}") from None
+    finally:
+        features.train()

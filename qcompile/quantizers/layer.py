@@ -1,0 +1,84 @@
+"""The layer that stands in for a quantized Conv1d, Conv2d or Linear."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from qcompile.frontend.geometry import Geometry
+from qcompile.frontend.value import Value, to_array
+from qcompile.ir import Codebook, Node, ops
+from qcompile.quantizers.base import (
+    ActivationQuantizer,
+    Quantized,
+    WeightQuantizer,
+    per_channel,
+    to_levels,
+)
+
+
+class QuantizedLayer(nn.Module):
+    """Keeps the layer's `weight` and `bias` under their names, and has a slot for each quantizer."""
+
+    weight_quantizer: WeightQuantizer | None
+    bias_quantizer: WeightQuantizer | None
+    input_quantizer: ActivationQuantizer | None
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.geometry = Geometry.of(layer)
+        self.weight: Tensor = layer.weight
+        self.bias: Tensor | None = layer.bias
+        self.weight_quantizer = self.bias_quantizer = self.input_quantizer = None
+
+    @property
+    def in_channels(self) -> int:
+        return self.weight.shape[1] * self.geometry.groups
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self._weight()
+        activation = self.input_quantizer(x) if self.input_quantizer else Quantized(x, 1.0, ())
+        scale, bias = self._scale(weight, activation), self._bias()
+        if self.training:
+            return self.geometry.apply(activation.values, weight.values * scale, bias)
+        # Scaling after the sum keeps the sum exact, as it is in the compiled module.
+        sums = self.geometry.apply(activation.values, weight.values)
+        scaled = sums * per_channel(scale, sums)
+        return scaled if bias is None else scaled + per_channel(bias, sums)
+
+    def freeze(self, x: Value) -> Node:
+        node, weight = self.geometry.operand(x), self._weight()
+        activation = Quantized(torch.empty(0), 1.0, ())
+        if self.input_quantizer:
+            activation = self.input_quantizer.probe(np.zeros((1, self.in_channels)))
+            node = ops.Decode()(self.input_quantizer.freeze(node))
+            node = node if self.weight_quantizer else ops.Affine()(node)
+        filters = self.geometry.filters(to_array(weight.values))
+        stored = (
+            Codebook.of(filters, to_levels(weight.levels)) if self.weight_quantizer else filters
+        )
+        bias = self._bias()
+        scale, shift = (
+            to_array(self._scale(weight, activation)),
+            0 if bias is None else to_array(bias),
+        )
+        return ops.Affine(scale, shift)(self.geometry.op(stored)(node))
+
+    def _weight(self) -> Quantized:
+        if self.weight_quantizer is None:
+            return Quantized(self.weight, 1.0, ())
+        with torch.autocast(self.weight.device.type, enabled=False):
+            return self.weight_quantizer(self.weight)
+
+    def _bias(self) -> Tensor | None:
+        if self.bias is None or self.bias_quantizer is None:
+            return self.bias
+        values, scale, _ = self.bias_quantizer(self.bias)
+        return values * scale
+
+    def _scale(self, weight: Quantized, activation: Quantized) -> Tensor:
+        return self.weight.new_ones(1) * weight.scale * activation.scale
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {len(self.weight)}, {self.geometry.window}"

@@ -1,0 +1,46 @@
+"""Makes the network that a recipe describes."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from qcompile import specs
+from qcompile.errors import QCompileError
+from qcompile.frontend.network import Network
+from qcompile.models import MODELS
+from qcompile.preparation import prepare
+from qcompile.training.initial import Initial, read_initial
+from qcompile.training.recipe import Recipe
+from qcompile.runs import Run
+
+
+def make_network(
+    recipe: Recipe, shape: tuple[int, ...], classes: int, initial: Initial | None = None
+) -> Network:
+    model = specs.create(
+        "model", recipe.model, MODELS, shape=shape, classes=classes, num_classes=classes
+    )
+    if not isinstance(model, nn.Module):
+        raise QCompileError(f"model {recipe.model} gave {type(model).__name__}, not an nn.Module")
+    # Weights load before `prepare`, since quantizers start from them; quantizers' state after.
+    loaded = initial.load_into(model) if initial else set()
+    passes = [specs.create("training pass", spec, {}) for spec in recipe.passes]
+    net = prepare(model, torch.randn(2, *shape), recipe.method, recipe.skip, passes)
+    if initial:
+        own_state = {k: v for k, v in initial.tensors.items() if k not in loaded}
+        loaded |= Initial(initial.source, own_state).load_into(net)
+        initial.report(model, loaded)
+    return net
+
+
+def load_network(folder: str) -> Network:
+    """A finished run's network, in eval mode."""
+    initial = read_initial(folder)
+    record = Run(Path(folder)).record()
+    with torch.random.fork_rng(devices=[]):
+        net = make_network(
+            Recipe.of(record["recipe"]), tuple(record["shape"]), len(record["classes"])
+        )
+    initial.load_into(net)
+    return net.eval()

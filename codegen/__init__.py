@@ -1,0 +1,1 @@
+"""From a lowered graph to a program: TVM kernels, a memory plan, a C driver and a link."""

@@ -10,23 +10,25 @@ from qcompile.quantizers.base import TINY, Quantized, WeightQuantizer, integer_l
 
 Projection = Literal["softmax", "exact-softmax", "sparsemax", "hardmax"]
 _LOWEST_LOGIT = -30.0  # keeps the softmax clear of denormal numbers, which are slow
+_OUT_OF_CONTEST = 1e30
 
 
-def softmax(scores: Tensor) -> Tensor:
-    """The entropic projection onto the simplex, along the first axis."""
-    weights = (scores - scores.amax(0)).clamp_(min=_LOWEST_LOGIT).exp_()
+def softmax(scores: Tensor, beta: float) -> Tensor:
+    """The entropic projection of `beta * scores` onto the simplex, along the first axis."""
+    weights = (scores - scores.amax(0)).mul_(beta).clamp_(min=_LOWEST_LOGIT).exp_()
     return weights.div_(weights.sum(0))
 
 
-def sparsemax(scores: Tensor) -> Tensor:
-    """The Euclidean projection onto the simplex, along the first axis."""
-    scores = scores - scores.amax(0)
+def sparsemax(scores: Tensor, beta: float) -> Tensor:
+    """The Euclidean projection of `beta * scores` onto the simplex, along the first axis."""
+    scores = (scores - scores.amax(0)).mul_(beta)
     # Each round drops at least one more level from the support, or has converged.
     threshold = (scores.sum(0) - 1) / len(scores)
+    support = torch.empty_like(scores)
     for _ in range(len(scores) - 1):
-        support = torch.gt(scores, threshold, out=torch.empty_like(scores))
-        threshold = ((scores * support).sum(0) - 1) / support.sum(0)
-    return (scores - threshold).clamp_(min=0)
+        size = torch.gt(scores, threshold, out=support).sum(0)
+        threshold = support.mul_(scores).sum(0).sub_(1).div_(size)
+    return scores.sub_(threshold).clamp_(min=0)
 
 
 def hardmax(scores: Tensor) -> Tensor:
@@ -42,9 +44,9 @@ class _Expectation(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, scores: Tensor, levels: Tensor, beta: float, kind: Projection) -> Tensor:
-        project = {"sparsemax": sparsemax, "hardmax": hardmax}.get(kind, softmax)
-        shares = project(scores * beta)
-        mean = (shares * levels).sum(0)
+        project = sparsemax if kind == "sparsemax" else softmax
+        shares = hardmax(scores) if kind == "hardmax" else project(scores, beta)
+        mean = _mean_level(shares, levels)
         ctx.save_for_backward(scores, levels, shares, mean)
         ctx.beta, ctx.kind = beta, kind
         return mean
@@ -53,17 +55,24 @@ class _Expectation(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         scores, levels, shares, mean = ctx.saved_tensors
         if ctx.kind == "softmax":  # I - uu', which unlike the Jacobian survives saturation
-            slope = (levels - shares * mean) * ctx.beta
+            slope = (shares * mean).neg_().add_(levels)
         elif ctx.kind == "exact-softmax":
-            slope = shares * (levels - mean) * ctx.beta
+            slope = (levels - mean).mul_(shares)
         elif ctx.kind == "sparsemax":
             support = shares.sign()
-            slope = support * (levels - (support * levels).sum(0) / support.sum(0)) * ctx.beta
+            slope = (levels - _mean_level(support, levels) / support.sum(0)).mul_(support)
         else:  # straight through between the two best levels, while their scores are close
-            contest = shares - hardmax(scores - shares * torch.finfo(scores.dtype).max)
+            contest = shares - hardmax(scores.add(shares, alpha=-_OUT_OF_CONTEST))
             close = (contest * scores).sum(0).le_(1)
-            slope = contest * ((contest * levels).sum(0) * close / 2)
-        return slope * gradient, None, None, None
+            slope = contest.mul_(_mean_level(contest, levels).mul_(close).div_(2))
+        return slope.mul_(gradient * ctx.beta), None, None, None
+
+
+def _mean_level(shares: Tensor, levels: Tensor) -> Tensor:
+    total = torch.zeros_like(shares[0])
+    for share, level in zip(shares, levels.flatten().tolist(), strict=True):
+        total.add_(share, alpha=level)
+    return total
 
 
 class ScoredParameter(WeightQuantizer):
@@ -88,7 +97,7 @@ class ScoredParameter(WeightQuantizer):
         if self.training:
             values = _Expectation.apply(self.scores, levels, self.beta, self.projection)
         else:
-            values = (hardmax(self.scores.detach()) * levels).sum(0)
+            values = _mean_level(hardmax(self.scores.detach()), levels)
         return Quantized(values, self.scale, self.levels)
 
     def _levels_like(self, weight: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ from qcompile.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-MAY_CHANGE_ON_RESUME = {"device", "workers", "data"}
+MAY_CHANGE_ON_RESUME = {"device", "workers", "data", "test"}
 
 
 def train(recipe: Recipe, out: str | Path | None = None, resume: bool = False) -> Run:

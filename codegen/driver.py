@@ -1,0 +1,163 @@
+"""Writes the C that ties a program's kernels to the runtime, and the constants that it embeds."""
+
+import hashlib
+from collections.abc import Iterable
+from math import prod
+
+import numpy as np
+
+from qcompile.codegen.layout import round_up
+from qcompile.codegen.memory import ALIGNMENT
+from qcompile.codegen.operands import Buffer, Operand, Port, Table, Weights
+from qcompile.codegen.program import Call, Program
+from qcompile.ir import Codebook
+
+CONSTANTS_FILE = "constants.bin"
+
+
+def kernel_symbol(name: str, function: int) -> str:
+    return f"qc_{name}_kernel{function}"
+
+
+class Driver:
+    """`source` includes the file of `constants`. Only `name`, an identifier, is the user's text."""
+
+    def __init__(self, program: Program, name: str) -> None:
+        self._program, self._name = program, name
+        self.constants = bytearray()
+        self._places: dict[bytes, int] = {}
+        self._layers: list[str] = []
+        self._unpacked_bytes = 0
+        steps = [self._step(number, call) for number, call in enumerate(program.calls)]
+        self.source = "\n".join([*self._prologue(), *steps, *self._model()]) + "\n"
+
+    def _prologue(self) -> Iterable[str]:
+        symbol = f"qc_{self._name}_constants"
+        yield '#include "program.h"\n'
+        yield "/* Compilers cache by the source alone, so it states what it includes:"
+        yield f"   {hashlib.sha256(self.constants).hexdigest()} */"
+        yield f'__asm__(".pushsection .rodata\\n.balign {ALIGNMENT}\\n{symbol}:\\n"'
+        yield f'        ".incbin \\"{CONSTANTS_FILE}\\"\\n.popsection");'
+        yield f'extern const uint8_t constants[] __asm__("{symbol}") __attribute__((visibility("hidden")));\n'
+        arities = {call.function: len(call.operands) for call in self._program.calls}
+        for function, arity in arities.items():
+            parameters = ", ".join(["const void *"] * arity + ["int32_t"] * 2)
+            yield f"void {kernel_symbol(self._name, function)}({parameters});"
+
+    def _step(self, number: int, call: Call) -> str:
+        arguments = ", ".join([*map(self._pointer, call.operands), "begin", "end"])
+        buffers = ", ".join(map(self._buffer, call.step.writes)) or "{0}"
+        return (
+            f"\nstatic void step{number}(const qc_frame *frame, int32_t begin, int32_t end) {{\n"
+            f"  {kernel_symbol(self._name, call.function)}({arguments});\n}}\n"
+            f"static const qc_buffer buffers{number}[] = {{{buffers}}};"
+        )
+
+    def _pointer(self, operand: Operand) -> str:
+        match operand:
+            case Buffer():
+                return f"frame->arena + {self._program.offsets[operand]}"
+            case Port():
+                return f"frame->{operand.side}[{operand.index}]"
+            case Table():
+                return self._constant(operand.data)
+            case Weights():
+                return f"frame->weights + {self._layer(operand)}"
+
+    def _constant(self, data: bytes) -> str:
+        if data not in self._places:
+            alignment = ALIGNMENT if len(data) % ALIGNMENT == 0 else 4
+            self.constants += bytes(-len(self.constants) % alignment)
+            self._places[data] = len(self.constants)
+            self.constants += data
+        return f"(const void *)(constants + {self._places[data]})"
+
+    def _buffer(self, buffer: Buffer) -> str:
+        layout = buffer.layout
+        (top, bottom), (left, right) = layout.halo
+        if buffer.has_unwritten_bits:
+            top, bottom = layout.rows, 0
+        pixel = layout.pixel_stride * layout.itemsize
+        return _initializer(
+            offset=self._program.offsets[buffer],
+            rows=layout.rows,
+            row_bytes=layout.row_stride * layout.itemsize,
+            top=top,
+            bottom=bottom,
+            left=left * pixel,
+            right=right * pixel,
+            fill=layout.encoding.zero % 256,
+        )
+
+    def _layer(self, weights: Weights) -> int:
+        """Describe the weights to the runtime, and return where they will be once unpacked."""
+        stored, table, starts = weights.stored, weights.table, weights.starts
+        quantized = isinstance(stored, Codebook)
+        data = (
+            stored.pack().tobytes() + b"\0"
+            if isinstance(stored, Codebook)
+            else stored.astype(np.float32).tobytes()
+        )
+        offset = self._unpacked_bytes
+        self._unpacked_bytes += round_up(weights.blocks * weights.block_bytes, ALIGNMENT)
+        layer = _initializer(
+            stored=self._constant(data),
+            table=0 if table is None else self._constant(table.astype(np.int16).tobytes()),
+            starts=0 if starts is None else self._constant(starts.astype(np.int32).tobytes()),
+            offset=offset,
+            form=f"QC_{weights.form.upper()}",
+            bits=stored.bits if quantized else 32,
+            table_stride=table.shape[1] if table is not None and len(table) > 1 else 0,
+            outputs=stored.shape[0],
+            outputs_per_group=stored.shape[0] // weights.groups,
+            taps=weights.taps,
+            inputs=stored.shape[3],
+            width=weights.width,
+            unit=weights.unit,
+            steps=weights.steps,
+            planes=weights.planes,
+        )
+        self._layers.append(layer)
+        return offset
+
+    def _model(self) -> Iterable[str]:
+        program = self._program
+        graph, target = program.graph, program.target
+        steps = (
+            f"{{step{n}, {call.tasks}, {call.most_threads}, {len(call.step.writes)}, buffers{n}}}"
+            for n, call in enumerate(program.calls)
+        )
+        yield _array("qc_step steps", steps)
+        yield _array("qc_layer layers", self._layers or ["{0}"])
+        yield _array("qc_tensor inputs", map(_tensor, graph.input_shapes))
+        yield _array("qc_tensor outputs", map(_tensor, graph.output_shapes))
+        yield _array("char *const features", [*(f'"{f}"' for f in target.features), "NULL"])
+        model = _initializer(
+            target=f'"{target.name}"',
+            features="features",
+            input_count=len(graph.inputs),
+            output_count=len(graph.outputs),
+            step_count=len(program.calls),
+            layer_count=len(self._layers),
+            inputs="inputs",
+            outputs="outputs",
+            steps="steps",
+            layers="layers",
+            arena_bytes=program.arena_bytes,
+            unpacked_bytes=self._unpacked_bytes,
+        )
+        yield f"\nstatic const qc_model model = {model};"
+        yield f"\nQC_API const qc_model *qc_get_{self._name}(void) {{ return &model; }}"
+
+
+def _initializer(**fields: object) -> str:
+    return "{" + ", ".join(f".{name} = {value}" for name, value in fields.items()) + "}"
+
+
+def _array(declaration: str, items: Iterable[str]) -> str:
+    return f"\nstatic const {declaration}[] = {{\n" + "".join(f"  {i},\n" for i in items) + "};"
+
+
+def _tensor(shape: tuple[int, ...]) -> str:
+    sizes = ", ".join(str(int(size)) for size in shape) or "0"
+    return f"{{{len(shape)}, (const int[]){{{sizes}}}, {prod(shape)}}}"

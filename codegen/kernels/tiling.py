@@ -1,0 +1,62 @@
+"""Chooses how many pixels and channels a convolution holds in registers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from qcompile.codegen.microkernels import Microkernel
+
+VECTOR_UNITS = 2
+LOAD_COST = 0.12  # in instructions: loads have ports of their own, but are not quite free
+CACHED_WEIGHTS = 384 << 10  # what stays in a second-level cache beside the activations
+MOST_BLOCKS = 8
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Where a tile does not divide the output, the last one overlaps its neighbour."""
+
+    rows: int
+    columns: int
+    blocks: int
+
+    def counts(self, kernel: Microkernel) -> tuple[int, int, int]:
+        """How many tiles there are along rows, columns and blocks."""
+        height, width, _ = kernel.node.type.shape
+        return -(-height // self.rows), -(-width // self.columns), -(-kernel.blocks // self.blocks)
+
+
+def candidates(kernel: Microkernel) -> list[Tiling]:
+    """Every tile that fits the registers, best first."""
+    return sorted(_fitting(kernel), key=lambda tiling: _cost(kernel, tiling))
+
+
+def _fitting(kernel: Microkernel) -> Iterator[Tiling]:
+    height, width, _ = kernel.node.type.shape
+    for blocks in range(1, min(kernel.blocks, MOST_BLOCKS if kernel.shares_inputs else 1) + 1):
+        registers = blocks * kernel.pieces
+        free = kernel.target.registers - kernel.spare_registers - registers * kernel.steps_at_once
+        pixels = max(1, free // (registers * kernel.sums_per_cell))
+        for rows in range(1, min(height, pixels) + 1):
+            for columns in range(1, min(width, pixels // rows) + 1):
+                yield Tiling(rows, columns, blocks)
+
+
+def _cost(kernel: Microkernel, tiling: Tiling) -> float:
+    pixels, registers = tiling.rows * tiling.columns, tiling.blocks * kernel.pieces
+    weight_bytes = tiling.blocks * kernel.weights.block_bytes
+    # Weights that have left the nearest caches cost more to load than inputs do.
+    weight_load = LOAD_COST * (1 + (weight_bytes > 24 << 10) + 4 * (weight_bytes > CACHED_WEIGHTS))
+    loads = pixels * LOAD_COST + registers * weight_load + LOAD_COST * 2
+    work = max(
+        pixels * registers * kernel.instructions, pixels + registers, kernel.latency * VECTOR_UNITS
+    )
+    rows, columns, groups = tiling.counts(kernel)
+    return rows * columns * groups * (work + loads) * _visited_share(kernel, tiling)
+
+
+def _visited_share(kernel: Microkernel, tiling: Tiling) -> float:
+    if not (kernel.skips_padded_rows and tiling.rows == 1):
+        return 1 + tiling.rows * 1e-3
+    height = kernel.node.input.type.shape[0]
+    taps = [tap for span in kernel.conv.window.positions(0, height) for tap in span]
+    return sum(0 <= tap < height for tap in taps) / len(taps)

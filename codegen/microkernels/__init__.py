@@ -1,0 +1,42 @@
+"""Inner loops of a convolution, and the cost model that picks one."""
+
+from math import inf
+
+from qcompile.codegen.microkernels.base import Microkernel
+from qcompile.codegen.microkernels.dots import (
+    ByteDot,
+    Depthwise,
+    FloatDot,
+    PairedByteDot,
+    PairedShortDot,
+    WideningDot,
+)
+from qcompile.codegen.microkernels.popcounts import (
+    BytePopcount,
+    CarrySavePopcount,
+    NibbleLookup,
+    WordPopcount,
+)
+from qcompile.codegen.targets import Target
+from qcompile.ir import Node
+
+__all__ = ["MICROKERNELS", "Microkernel", "choose_microkernel", "estimate"]
+
+MICROKERNELS: tuple[type[Microkernel], ...] = (
+    *(FloatDot, Depthwise),
+    *(ByteDot, PairedByteDot, PairedShortDot, WideningDot),
+    *(WordPopcount, CarrySavePopcount, NibbleLookup, BytePopcount),
+)
+
+
+def _candidates(node: Node, target: Target) -> list[Microkernel]:
+    return [kernel for kind in MICROKERNELS if (kernel := kind(node, target)).applies()]
+
+
+def choose_microkernel(node: Node, target: Target) -> Microkernel:
+    return min(_candidates(node, target), key=Microkernel.cost)
+
+
+def estimate(node: Node, target: Target) -> float:
+    """Vector instructions for a convolution on its best microkernel; infinity if it has none."""
+    return min(map(Microkernel.cost, _candidates(node, target)), default=inf)

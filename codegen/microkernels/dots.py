@@ -1,0 +1,245 @@
+"""Inner loops that multiply numbers: floats, bytes and 16-bit integers."""
+
+from functools import cached_property, partial
+
+import numpy as np
+
+from qcompile.codegen.layout import Encoding
+from qcompile.codegen.microkernels.base import Microkernel, Tile
+from qcompile.codegen.operands import WeightForm, Weights
+from qcompile.codegen.tir import (
+    Expr,
+    cast,
+    intrinsic,
+    multiply_add,
+    narrowest,
+    piecewise,
+    reinterpret,
+    splat,
+    vector_type,
+)
+from qcompile.ir import F32, Int
+
+
+class _Dot(Microkernel):
+    """`sum += input . weights`, for every tap and step."""
+
+    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        raise NotImplementedError
+
+    @property
+    def skips_padded_rows(self) -> bool:
+        return self.encoding.zero == 0
+
+    @property
+    def elements_per_load(self) -> int:
+        return self.unit
+
+    @property
+    def input_range(self) -> Int | None:
+        element = self.node.input.type.element
+        return element if isinstance(element, Int) else None
+
+    def fits(self, input_span: int, largest_weight: int) -> bool:
+        """Whether the inputs are integers that span no more, and no weight is larger."""
+        x = self.input_range
+        return bool(x and self.input_span <= input_span and self.largest_weight <= largest_weight)
+
+    @property
+    def fits_shorts(self) -> bool:
+        return self.input_range is not None and self.encoding.dtype == "int16"
+
+    @property
+    def input_span(self) -> int:
+        assert self.input_range
+        return max(self.input_range.hi, 0) - min(self.input_range.lo, 0)
+
+    @property
+    def largest_weight(self) -> int:
+        return int(np.abs(self.conv.codebook.levels).max())
+
+    def bytes_from(self, dtype: str) -> Encoding:
+        """Bytes whose least value stands for the input's least."""
+        assert self.input_range
+        info = np.iinfo(dtype)
+        as_it_is = info.min <= self.input_range.lo and self.input_range.hi <= info.max
+        return Encoding(dtype, 0 if as_it_is else info.min - min(self.input_range.lo, 0))
+
+    def load_input(self, tile: Tile, corner: Expr, offset: Expr, block: Expr) -> Expr:
+        """One unit of one pixel in every lane. `offset` counts units."""
+        dtype = self.encoding.dtype
+        if self.unit == 1:
+            return splat(tile.k.memory(tile.source, dtype).load(corner + offset), self.width)
+        word = tile.k.memory(tile.source, "int32").load(corner + offset)
+        return reinterpret(splat(word, self.width), dtype)
+
+    def initial(self, tile: Tile, block: Expr) -> Expr:
+        """Zero, less what the input's offset adds to the sum."""
+        if not (zero := self.encoding.zero):
+            return splat(0, self.width, "int32" if self.input_range else "float32")
+        excess = narrowest(self.by_channel(-zero * np.add(*self.conv.codebook.signed_sums)))
+        return cast(tile.k.table(excess).load(block * self.width, self.width), "int32")
+
+    def accumulate(self, tile: Tile) -> dict[tuple[int, int], Expr]:
+        k, window, layout = tile.k, self.conv.window, tile.source.layout
+        weights, size = k.memory(self.weights, self.form), self.width * self.unit
+        initial = [k.let(self.initial(tile, block)) for block in tile.blocks]
+        sums = {(p, b): k.variable(initial[b]) for p, b in tile.cells()}
+        start = self.first_step(tile)
+        row_step, column_step = (
+            self.tap_offset(layout, *axis) // self.unit for axis in ((1, 0), (0, 1))
+        )
+        with (
+            k.loop(tile.rows[1], tile.rows[0]) as row,
+            k.loop(window.size[1]) as column,
+            k.loop(self.steps) as step,
+        ):
+            position = k.let((row * window.size[1] + column) * self.steps + step)
+            offset = k.let(row * row_step + column * column_step + step + start)
+            stride = window.taps * self.steps * size
+            w = [k.let(weights.load(b * stride + position * size, size)) for b in tile.blocks]
+            self.prefetch(tile, position)
+            for p, b in tile.cells():
+                x = self.load_input(tile, tile.corners[p], offset, tile.blocks[b])
+                sums[p, b].value = self.multiply_add(sums[p, b].value, k.let(x), w[b])
+        return {cell: total.value for cell, total in sums.items()}
+
+    def prefetch(self, tile: Tile, position: Expr) -> None:
+        if tile.upcoming is not None:
+            start, stride = tile.upcoming
+            tile.k.memory(self.weights, "int8").prefetch(start + position * stride)
+
+    def by_register(self, name: str, dtype: str, *vectors: Expr) -> Expr:
+        lanes = self.target.vector_bits // (8 * np.dtype(dtype).itemsize)
+        return piecewise(self.pieces, partial(intrinsic, name, vector_type(dtype, lanes)), *vectors)
+
+    def add_pairs(self, a: Expr, b: Expr) -> Expr:
+        """x86's `pmaddwd`: products of 16-bit lanes, added in pairs."""
+        name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+        return self.by_register(f"x86.{name[self.target.vector_bits]}", "int32", a, b)
+
+
+class FloatDot(_Dot):
+    """Fused multiply-adds. Quantized weights are decoded when the model is loaded."""
+
+    kind, form, unit, instructions = "float", "float32", 1, 1
+
+    def applies(self) -> bool:
+        return self.node.type.element == F32
+
+    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        return multiply_add(x, w, total)
+
+
+class Depthwise(_Dot):
+    """One input channel to each output, so lanes read their own inputs instead of a broadcast."""
+
+    unit, instructions = 1, 2
+
+    def applies(self) -> bool:
+        channels = self.node.type.channels
+        is_depthwise = 1 < self.conv.groups == channels == self.node.input.type.channels
+        return is_depthwise and (self.node.type.element == F32 or self.input_range is not None)
+
+    @property
+    def kind(self) -> str:
+        return "int8" if self.input_range else "float"
+
+    @property
+    def form(self) -> WeightForm:
+        return "int32" if self.input_range else "float32"
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.bytes_from("uint8") if self.fits(255, 2**15) else super().encoding
+
+    @property
+    def reach(self) -> int:
+        return self.width
+
+    @property
+    def steps(self) -> int:
+        return 1
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights(self.conv.weight, self.table, self.form, self.width, unit=1, steps=1)
+
+    def first_step(self, tile: Tile) -> Expr:
+        return 0
+
+    def load_input(self, tile: Tile, corner: Expr, offset: Expr, block: Expr) -> Expr:
+        source = tile.k.memory(tile.source, self.encoding.dtype)
+        return cast(source.load(corner + offset + block * self.width, self.width), self.form)
+
+    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        return total + x * w if self.input_range else multiply_add(x, w, total)
+
+
+class ByteDot(_Dot):
+    """Four byte products to a lane in one instruction: x86 VNNI and ARM's dot product."""
+
+    kind, form, unit, instructions = "int8", "int8", 4, 1
+
+    def applies(self) -> bool:
+        return any(map(self.target.has, ("avx512vnni", "avxvnni", "dotprod"))) and self.fits(
+            255, 127
+        )
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.bytes_from("uint8" if self.target.is_x86 else "int8")
+
+    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        x86 = f"x86.avx512.vpdpbusd.{self.target.vector_bits}"
+        name = x86 if self.target.is_x86 else "aarch64.neon.sdot"
+        return self.by_register(name, "int32", total, x, w)
+
+
+class PairedByteDot(_Dot):
+    """x86's `pmaddubsw`. It saturates at 16 bits, so it is used only where that cannot happen."""
+
+    kind, form, unit, instructions = "int8", "int8", 4, 3
+    spare_registers, latency = 3, 1
+
+    def applies(self) -> bool:
+        in_range = self.target.is_x86 and self.fits(255, 127)
+        return in_range and 2 * self.input_span * self.largest_weight < 2**15
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.bytes_from("uint8")
+
+    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        name = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
+        pairs = self.by_register(f"x86.{name[self.target.vector_bits]}", "int16", x, w)
+        return total + self.add_pairs(pairs, splat(1, 2 * self.width, "int16"))
+
+
+class PairedShortDot(_Dot):
+    """x86's `pmaddwd` on 16-bit values, which is exact for the whole range of bytes."""
+
+    kind, form, unit, instructions = "int8", "int16", 2, 2
+    spare_registers, latency = 2, 1
+
+    def applies(self) -> bool:
+        return self.target.is_x86 and self.fits_shorts
+
+    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        return total + self.add_pairs(x, w)
+
+
+class WideningDot(_Dot):
+    """NEON's `smlal`; and, on any target, the last resort for inputs wider than 16 bits."""
+
+    kind, form, unit = "int8", "int16", 1
+
+    def applies(self) -> bool:
+        return self.input_range is not None
+
+    @property
+    def instructions(self) -> float:
+        return 1 if self.fits_shorts and not self.target.is_x86 else 3
+
+    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        return total + cast(x, "int32") * cast(w, "int32")

@@ -1,0 +1,224 @@
+"""A small builder for TVM's tensor IR.
+
+Kernels are written as explicit loops over explicit vectors. TVM's schedule primitives cannot
+express an overlapping last tile, byte accumulators or a packing epilogue; its IR can.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+from tvm import ir, tirx
+
+from qcompile.codegen.operands import Operand, Table
+from qcompile.ir import Array
+
+Expr: TypeAlias = Any
+"""A TVM expression, or a Python number."""
+
+_UNBOUNDED = (2**31 - 1,)
+
+
+def dtype_of(x: Expr) -> str:
+    return str(x.ty).partition("x")[0]
+
+
+def lanes_of(x: Expr) -> int:
+    return int(str(x.ty).partition("x")[2] or 1)
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def splat(value: Expr, lanes: int, dtype: str | None = None) -> Expr:
+    """`value` in every lane. A Python number needs a `dtype`."""
+    scalar = tirx.const(value, dtype) if dtype else value
+    return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
+
+
+def like(x: Expr, value: float) -> Expr:
+    return splat(value, lanes_of(x), dtype_of(x))
+
+
+def ramp(start: Expr, lanes: int) -> Expr:
+    return start if lanes == 1 else tirx.Ramp(tirx.convert(start), 1, lanes)
+
+
+def cast(x: Expr, dtype: str) -> Expr:
+    return x if dtype_of(x) == dtype else tirx.Cast(vector_type(dtype, lanes_of(x)), x)
+
+
+def reinterpret(x: Expr, dtype: str) -> Expr:
+    """The same bits as lanes of another type. A vector of booleans is one bit a lane."""
+    bits = 1 if dtype_of(x) == "bool" else np.dtype(dtype_of(x)).itemsize * 8
+    lanes = lanes_of(x) * bits // (np.dtype(dtype).itemsize * 8)
+    return tirx.call_intrin(vector_type(dtype, lanes), "tirx.reinterpret", x)
+
+
+def select(condition: Expr, yes: Expr, no: Expr) -> Expr:
+    return tirx.Select(condition, yes, no)
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(a, b)
+
+
+def divide(a: Expr, b: int) -> tuple[Expr, Expr]:
+    """Quotient and remainder, for `a >= 0`."""
+    return divmod(a, b) if isinstance(a, int) else (tirx.truncdiv(a, b), tirx.truncmod(a, b))
+
+
+def intrinsic(name: str, result: str, *arguments: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *arguments)
+
+
+def multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
+    """Fused where the CPU can."""
+    return intrinsic("fmuladd", str(a.ty), a, b, c)
+
+
+def popcount(x: Expr) -> Expr:
+    return intrinsic("ctpop", str(x.ty), x)
+
+
+def join(parts: Sequence[Expr]) -> Expr:
+    lanes = sum(map(lanes_of, parts))
+    return parts[0] if len(parts) == 1 else tirx.Shuffle(list(parts), list(range(lanes)))
+
+
+def piecewise(pieces: int, function: Callable[..., Expr], *vectors: Expr) -> Expr:
+    """Apply an instruction that takes one register to vectors that fill several."""
+    if pieces == 1:
+        return function(*vectors)
+
+    def piece(vector: Expr, index: int) -> Expr:
+        size = lanes_of(vector) // pieces
+        return tirx.Shuffle([vector], list(range(index * size, (index + 1) * size)))
+
+    return join([function(*(piece(vector, i) for vector in vectors)) for i in range(pieces)])
+
+
+class Memory:
+    """An array of one type, addressed in elements."""
+
+    def __init__(self, builder: "Builder", buffer: Any) -> None:
+        self._builder, self._buffer = builder, buffer
+
+    def load(self, index: Expr, lanes: int = 1) -> Expr:
+        return tirx.BufferLoad(self._buffer, [ramp(index, lanes)])
+
+    def store(self, index: Expr, value: Expr) -> None:
+        self._builder.emit(tirx.BufferStore(self._buffer, value, [ramp(index, lanes_of(value))]))
+
+    def prefetch(self, index: Expr) -> None:
+        """Ask for a line in the second-level cache; the address need not be valid."""
+        read, level_two, data = (tirx.const(n, "int32") for n in (0, 2, 1))
+        address = tirx.address_of(self.load(index))
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, level_two, data)
+        self._builder.emit(tirx.Evaluate(call))
+
+
+class Variable:
+    """A value that changes, which LLVM keeps in registers."""
+
+    def __init__(self, builder: "Builder", initial: Expr) -> None:
+        self._builder = builder
+        self._cell = tirx.decl_buffer((1,), str(initial.ty), "cell", scope="local", layout=None)
+        builder.declarations.append(tirx.AllocBuffer(self._cell))
+        self.value = initial
+
+    @property
+    def value(self) -> Expr:
+        return tirx.BufferLoad(self._cell, [0])
+
+    @value.setter
+    def value(self, value: Expr) -> None:
+        self._builder.emit(tirx.BufferStore(self._cell, value, [0]))
+
+
+class Builder:
+    """Collects one kernel: `void kernel(pointers..., int32 begin, int32 end)`."""
+
+    def __init__(self) -> None:
+        self.pointers: dict[Operand, Any] = {}
+        self.declarations: list[Any] = []
+        self.task_count = 0
+        self._views: dict[tuple[Operand, str], Memory] = {}
+        self._range = tirx.Var("begin", "int32"), tirx.Var("end", "int32")
+        self._scopes: list[list[Any]] = [[]]
+
+    def emit(self, statement: Any) -> None:
+        self._scopes[-1].append(statement)
+
+    def memory(self, operand: Operand, dtype: str) -> Memory:
+        if operand not in self.pointers:
+            pointer_type = ir.PointerType(ir.PrimType("uint8"), "global")
+            self.pointers[operand] = tirx.Var(f"operand{len(self.pointers)}", pointer_type)
+        if (operand, dtype) not in self._views:
+            pointer = self.pointers[operand]
+            buffer = tirx.decl_buffer(_UNBOUNDED, dtype, "view", data=pointer, layout=None)
+            self.declarations.append(tirx.DeclBuffer(buffer, data=pointer))
+            self._views[operand, dtype] = Memory(self, buffer)
+        return self._views[operand, dtype]
+
+    def table(self, values: Array) -> Memory:
+        return self.memory(Table(values.tobytes()), values.dtype.name)
+
+    def look_up(self, values: Sequence[int] | Array, index: Expr) -> Expr:
+        """`values[index]`: by arithmetic if they are evenly spaced, or else from a table."""
+        numbers = np.asarray(values)
+        if len(numbers) == 1:
+            return int(numbers[0])
+        if not np.diff(numbers, 2).any():
+            return index * int(numbers[1] - numbers[0]) + int(numbers[0])
+        return self.let(cast(self.table(narrowest(numbers)).load(index), "int32"))
+
+    def let(self, value: Expr) -> Expr:
+        """`value`, computed once and here."""
+        if isinstance(value, int):
+            return value
+        name = tirx.Var("v", value.ty)
+        self.emit(tirx.Bind(name, value))
+        return name
+
+    def variable(self, initial: Expr) -> Variable:
+        return Variable(self, initial)
+
+    @contextmanager
+    def loop(self, count: Expr, start: Expr = 0, unroll: bool = False) -> Iterator[Expr]:
+        if isinstance(count, int) and count == 1:
+            yield start
+            return
+        index = tirx.Var("i", "int32")
+        self._scopes.append([])
+        yield index + start
+        body = tirx.stmt_seq(*self._scopes.pop())
+        kind = tirx.ForKind.UNROLLED if unroll else tirx.ForKind.SERIAL
+        self.emit(tirx.For(index, 0, count, kind, body))
+
+    @contextmanager
+    def tasks(self, count: int) -> Iterator[Expr]:
+        """The outermost loop, whose range the runtime divides among threads."""
+        self.task_count = count
+        begin, end = self._range
+        with self.loop(end - begin, begin) as task:
+            yield task
+
+    def finish(self) -> Any:
+        body = tirx.stmt_seq(*self.declarations, *self._scopes[0])
+        function = tirx.PrimFunc([*self.pointers.values(), *self._range], body)
+        return function.with_attr("tirx.noalias", True)
+
+
+def narrowest(integers: Array) -> Array:
+    """As the smallest signed type that holds them."""
+    for dtype in (np.int8, np.int16):
+        if np.array_equal(integers.astype(dtype), integers):
+            return integers.astype(dtype)
+    return integers.astype(np.int32)

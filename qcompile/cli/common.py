@@ -1,0 +1,38 @@
+"""Options and output that several commands share."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option
+
+from qcompile.runtime.loader import MANIFEST
+
+Build = Annotated[Path, Argument(metavar="BUILD", help="A folder that `qcompile build` wrote.")]
+RunOrBuild = Annotated[Path, Argument(metavar="RUN|BUILD")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Threads = Annotated[int, Option(min=1, max=256)]
+
+
+def is_build(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def print_figures(figures: Mapping[str, Any], as_json: bool) -> None:
+    print(json.dumps(figures) if as_json else "  ".join(f"{k} {v:.4f}" for k, v in figures.items()))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with > is right-aligned."""
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        justify: Any = "right" if heading.startswith(">") else "left"
+        table.add_column(heading.removeprefix(">"), justify=justify, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)

@@ -1,0 +1,144 @@
+"""The commands that execute a model: `run`, `eval`, `verify` and `bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from qcompile.cli.common import (
+    AsJson,
+    Build,
+    RunOrBuild,
+    Threads,
+    is_build,
+    print_figures,
+    print_table,
+)
+from qcompile.errors import QCompileError
+from qcompile.runtime import read_manifest
+
+
+def run(
+    build: Build,
+    inputs: Annotated[
+        list[Path],
+        Argument(metavar="INPUT...", help="Images, or .npy arrays that are ready for the model."),
+    ],
+    out: Annotated[
+        Path | None, Option(metavar="FILE.npy", help="Save the output; FILE.npz for several.")
+    ] = None,
+    threads: Threads = 1,
+) -> None:
+    """Run a build on files, and print each sample's likeliest classes."""
+    from qcompile import prediction
+    from qcompile.execution import open_build
+
+    module = open_build(build, threads)
+    metadata = module.manifest["metadata"]
+    labels, arrays = prediction.read_inputs(inputs, module.input_shapes, metadata)
+    result = module(*arrays)
+    outputs = result if isinstance(result, tuple) else (result,)
+    if out:
+        prediction.save_outputs(outputs, out, inputs)
+    for label, *sample in zip(labels, *outputs, strict=True):
+        print(f"{label}: {prediction.describe(sample, metadata)}")
+
+
+def eval(
+    folder: RunOrBuild,
+    data: Annotated[str, Option(help="A built-in name, a path or a factory.")],
+    threads: Threads = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run's frozen model, or a build, on a data set's test split."""
+    from qcompile.evaluation import evaluate
+    from qcompile.execution import open_build
+    from qcompile.runs import Run
+
+    if is_build(folder):
+        module = open_build(folder, threads)
+        metrics = evaluate(module, module.input_shapes[0], module.manifest["metadata"], data)
+    else:
+        graph = Run(folder).graph()
+        metrics = evaluate(graph, graph.input_shapes[0], graph.metadata, data)
+    print_figures(metrics, as_json)
+
+
+def verify(
+    build: Build, samples: Annotated[int, Option(min=1, help="Random inputs to try.")] = 4
+) -> None:
+    """Check every tensor of a build against the interpreter."""
+    from qcompile import verification
+
+    result = verification.verify(build, samples=samples)
+
+    def verdict(check: verification.TensorCheck) -> str:
+        if check.wrong:
+            return f"WRONG in {check.wrong:,} of {check.size:,} values"
+        if check.near_ties:
+            return (
+                f"exact but for {check.near_ties} of {check.size:,} within rounding of a threshold"
+            )
+        return f"within {check.largest_error:.1e}" if check.largest_error else "exact"
+
+    print_table(
+        ["tensor", "type", "result"], ([c.label, c.type, verdict(c)] for c in result.tensors)
+    )
+    print(
+        f"end to end: largest difference {result.largest_output_error:.1e}, "
+        f"same class on {result.same_top1:.0%} of {samples} samples"
+    )
+    if not result.passed:
+        raise QCompileError("the build disagrees with the interpreter")
+    integers = sum(check.integer for check in result.tensors)
+    print(f"verified: {integers} integer tensors exact, and floats equal to rounding")
+
+
+def bench(
+    build: Build,
+    threads: Threads = 1,
+    seconds: Annotated[float, Option(min=0.001, max=3600, help="How long to keep timing.")] = 2,
+    profile: Annotated[bool, Option("--profile", help="Time each kernel too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Time one sample."""
+    from qcompile.execution import Runner, is_foreign
+
+    manifest = read_manifest(build)
+    if is_foreign(manifest):
+        raise QCompileError(
+            f"an emulator says nothing about speed; on the {manifest['target']} device, "
+            "time the build with: ./run --time 2"
+        )
+    timing = Runner(build, threads).time(seconds, profile)
+    figures = {key: timing[key] for key in ("min_ms", "median_ms")}
+    if not profile:
+        print_figures(figures, as_json)
+        return
+    steps = [
+        {"ops": "+".join(step["ops"]), "min_ms": ms}
+        for step, ms in zip(manifest["steps"], timing["step_ms"], strict=True)
+    ]
+    for layer in manifest["layers"]:
+        step = steps[layer["step"]]
+        step |= {
+            "name": layer["name"],
+            "kernel": layer["kernel"],
+            "gmacs": layer["macs"] / step["min_ms"] / 1e6,
+        }
+    if as_json:
+        print(json.dumps({**figures, "steps": steps}))
+        return
+    rows = (
+        [
+            s.get("name", ""),
+            s["ops"],
+            s.get("kernel", ""),
+            f"{s['min_ms']:.4f}",
+            round(s["gmacs"]) if "gmacs" in s else "",
+        ]
+        for s in steps
+    )
+    print_table(["layer", "ops", "kernel", ">ms", ">GMAC/s"], rows)
+    print_figures(figures, as_json=False)

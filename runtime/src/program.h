@@ -1,0 +1,67 @@
+/* What a generated driver tells the runtime. It is private to one build. */
+#ifndef QCOMPILE_PROGRAM_H
+#define QCOMPILE_PROGRAM_H
+
+#include <stdint.h>
+
+#include "qcompile.h"
+
+/* The memory that one sample's kernels work on. */
+typedef struct {
+  uint8_t *arena;
+  const uint8_t *weights;
+  const float **inputs;
+  float **outputs;
+} qc_frame;
+
+/* Runs tasks [begin, end) of a step. */
+typedef void qc_kernel(const qc_frame *frame, int32_t begin, int32_t end);
+
+/* A tensor in the arena: rows of `row_bytes`, whose outer `top`, `bottom`, `left` and `right` are
+   padding. The arena is reused, so the padding is set to `fill` whenever the tensor is written. */
+typedef struct {
+  size_t offset, rows, row_bytes;
+  size_t top, bottom; /* in rows */
+  size_t left, right; /* in bytes */
+  uint8_t fill;
+} qc_buffer;
+
+typedef struct {
+  qc_kernel *kernel;
+  int32_t tasks;
+  int32_t most_threads; /* more would cost more than they save */
+  int32_t buffer_count;
+  const qc_buffer *buffers; /* those that it writes */
+} qc_step;
+
+typedef enum { QC_FLOAT32, QC_INT32, QC_INT16, QC_INT8, QC_WORDS, QC_NIBBLES } qc_weight_form;
+
+/* A layer's weights are stored as [output][tap][input], and unpacked for its kernel as
+   [block][tap][step][plane][lane][unit]: `width` outputs to a block, `unit` inputs to a step. In
+   the two bit forms, a unit is the bits of one word or byte. */
+typedef struct {
+  const void *stored;    /* floats, or else indices of `bits` bits into `table` */
+  const int16_t *table;  /* a level; in the bit forms, one bit for each plane */
+  const int32_t *starts; /* each block's first step; NULL unless the layer has groups */
+  size_t offset;         /* of the result, in the unpacked weights */
+  qc_weight_form form;
+  int32_t bits, table_stride; /* the stride is 0 if all outputs share the table */
+  int32_t outputs, outputs_per_group, taps, inputs;
+  int32_t width, unit, steps, planes;
+} qc_layer;
+
+struct qc_model {
+  const char *target;
+  const char *const *features; /* that the CPU must have; ends with NULL */
+  int input_count, output_count, step_count, layer_count;
+  const qc_tensor *inputs, *outputs;
+  const qc_step *steps;
+  const qc_layer *layers;
+  size_t arena_bytes, unpacked_bytes;
+};
+
+/* Called after each step; the `run` program profiles and traces with it. */
+typedef void qc_observer(void *context, int step, const uint8_t *arena);
+QC_API void qc_observe(qc_instance *instance, qc_observer *observer, void *context);
+
+#endif

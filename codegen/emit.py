@@ -27,9 +27,10 @@ def emit(program: Program, folder: Path, name: str) -> None:
         (scratch / "driver.c").write_text(driver.source)
         inputs = ["driver.c", *_write_objects(program, name, scratch)]
         toolchain = Toolchain(program.target, scratch, name)
-        toolchain.shared_library(inputs, scratch / LIBRARY)
-        toolchain.runner(Path(LIBRARY), folder / "run")
-        shutil.move(scratch / LIBRARY, folder / LIBRARY)
+        toolchain.shared_library(inputs, LIBRARY)
+        toolchain.runner(LIBRARY, "run")
+        for product in (LIBRARY, "run"):
+            shutil.move(scratch / product, folder / product)
     (folder / "model.h").write_text(_header(program.graph, name))
     shutil.copyfile(RUNTIME / "loader.py", folder / "model.py")
     manifest = describe(program, name, len(driver.constants))

@@ -11,9 +11,8 @@ from qcompile.codegen.targets import OLDEST_GLIBC, Target
 from qcompile.errors import QCompileError
 
 RUNTIME = Path(str(files("qcompile.runtime"))).resolve()
-RUNTIME_SOURCES = [RUNTIME / "src" / f"{name}.c" for name in ("cpu", "instance", "pool", "unpack")]
-_EXPORTS = ("qc_create", "qc_destroy", "qc_run", "qc_observe", "qc_last_error")
-_EXPORT_PATTERNS = ("qc_input*", "qc_output*")
+_LIBRARY_SOURCES = ("cpu.c", "instance.c", "pool.c", "unpack.c")
+_EXPORTS = "qc_create; qc_destroy; qc_run; qc_observe; qc_last_error; qc_input*; qc_output*"
 
 
 @dataclass(frozen=True)
@@ -24,31 +23,34 @@ class Toolchain:
     scratch: Path
     name: str
 
-    def shared_library(self, inputs: Sequence[str | Path], out: Path) -> None:
-        symbols = "; ".join([*_EXPORTS, *_EXPORT_PATTERNS, f"qc_get_{self.name}"])
-        (self.scratch / "exports.map").write_text(f"{{ global: {symbols}; local: *; }};\n")
-        flags = ["-shared", f"-Wl,-soname,{out.name}", "-Wl,--version-script=exports.map"]
-        self._cc(*flags, "-Wl,-z,defs", *inputs, *RUNTIME_SOURCES, "-o", out)
+    def shared_library(self, inputs: Sequence[str], out: str) -> None:
+        exports = f"{{ global: {_EXPORTS}; qc_get_{self.name}; local: *; }};\n"
+        (self.scratch / "exports.map").write_text(exports)
+        runtime = [self._runtime_object(source) for source in _LIBRARY_SOURCES]
+        flags = ["-shared", f"-Wl,-soname,{out}", "-Wl,--version-script=exports.map", "-Wl,-z,defs"]
+        self._cc(*flags, *inputs, *runtime, "-o", out)
 
-    def runner(self, library: Path, out: Path) -> None:
-        self._cc(*self._runner_source(), library, "-Wl,-rpath,$ORIGIN", "-o", out)
+    def runner(self, library: str, out: str) -> None:
+        program = self._runtime_object("run.c", f"-DQC_MODEL=qc_get_{self.name}")
+        self._cc(program, library, "-Wl,-rpath,$ORIGIN", "-o", out)
 
-    def _runner_source(self) -> list[str | Path]:
-        return [f"-DQC_MODEL=qc_get_{self.name}", RUNTIME / "src" / "run.c"]
+    def _runtime_object(self, source: str, *flags: str) -> str:
+        out = Path(source).with_suffix(".o").name
+        self._cc(*flags, "-c", str(RUNTIME / "src" / source), "-o", out, cache=True)
+        return out
 
-    def _cc(self, *arguments: str | Path, libc: str = "gnu") -> None:
-        version = f".{OLDEST_GLIBC}" if libc == "gnu" else ""
-        triple = f"{self.target.architecture}-linux-{libc}{self.target.abi}{version}"
+    def _cc(self, *arguments: str, cache: bool = False) -> None:
+        triple = f"{self.target.architecture}-linux-gnu{self.target.abi}.{OLDEST_GLIBC}"
         flags = ["-target", triple, "-O2", "-fPIC", "-fvisibility=hidden", "-std=gnu11", "-s"]
         includes = [f"-I{RUNTIME / 'include'}", f"-I{RUNTIME / 'src'}"]
-        self._zig("cc", *flags, *includes, *arguments)
-
-    def _zig(self, *arguments: str | Path) -> None:
-        zig = Path(str(files("ziglang"))) / "zig"
-        # A local cache of our own, or Zig would keep a copy of every model's weights.
-        environment = {**os.environ, "ZIG_LOCAL_CACHE_DIR": str(self.scratch / "cache")}
+        # Zig keeps whatever it compiles, which suits the runtime but not every model's weights.
+        private = {} if cache else {"ZIG_LOCAL_CACHE_DIR": str(self.scratch / "cache")}
         result = subprocess.run(
-            [zig, *arguments], cwd=self.scratch, env=environment, capture_output=True, text=True
+            [str(files("ziglang") / "zig"), "cc", *flags, *includes, *arguments],
+            cwd=self.scratch,
+            env=os.environ | private,
+            capture_output=True,
+            text=True,
         )
         if result.returncode:
             raise QCompileError(f"linking for {self.target.name} failed:\n{result.stderr.strip()}")

@@ -1,0 +1,211 @@
+import json
+import re
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import qcompile
+from qcompile import QCompileError, ir
+from qcompile.codegen.memory import plan_arena
+from qcompile.codegen.steps import plan_steps
+from qcompile.codegen.targets import TARGETS, find_target
+from qcompile.compiler import lower
+from qcompile.ir import ops
+from qcompile.models import birealnet18, cnn, resnet20
+from qcompile.runtime import ModuleError, load, read_manifest
+from qcompile.runtime.loader import host_architecture
+from qcompile.verification import verify
+from support import ALL_TARGETS, built, compiled, prepared, require_target
+
+
+@pytest.fixture(scope="module")
+def small():
+    return qcompile.freeze(prepared(cnn((1, 8, 8)), torch.randn(4, 1, 8, 8), skip=None))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize("target", ["host", "arm"])
+def test_building_twice_gives_the_same_bytes(small, target):
+    first, second = (contents(qcompile.build(small, target, out)) for out in ("a", "other/b"))
+    assert first == second
+    assert {"libmodel.so", "model.h", "run", "manifest.json", "model.py"} <= set(first)
+
+
+@pytest.mark.parametrize("target", ALL_TARGETS)
+def test_a_build_needs_only_an_old_libc(small, target):
+    library = (qcompile.build(small, target, "build") / "libmodel.so").read_bytes()
+    assert set(re.findall(rb"lib\w+\.so\.\d", library)) <= {b"libc.so.6", b"libpthread.so.0"}
+    assert max(int(minor) for minor in re.findall(rb"GLIBC_2\.(\d+)", library)) <= 17
+    assert b"TVM" not in library
+
+
+@pytest.mark.parametrize(
+    ("target", "cpu", "lacks"),
+    [("arm-dotprod", "cortex-a53", "dotprod"), ("x86", "Nehalem", "avx2")],
+)
+def test_an_older_cpu_is_refused_at_load(small, target, cpu, lacks):
+    require_target("arm" if host_architecture() == "x86_64" else "x86")
+    architecture = TARGETS[target].architecture
+    libraries = (
+        [] if architecture == host_architecture() else ["-L", f"/usr/{architecture}-linux-gnu"]
+    )
+    program = qcompile.build(small, target, "build") / "run"
+    command = [f"qemu-{architecture}", "-cpu", cpu, *libraries, program, "--time", "0.01"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert f"this CPU lacks {lacks}, which a build for {target} needs" in result.stderr
+
+
+def test_loading_another_architecture_says_so(small):
+    other = "arm" if host_architecture() == "x86_64" else "x86"
+    with pytest.raises(ModuleError, match=f"was built for {other}"):
+        load(qcompile.build(small, other, "build"))
+
+
+def test_a_build_replaces_only_its_own_files(small):
+    Path("mine").mkdir()
+    Path("mine/run").write_text("precious")
+    with pytest.raises(QCompileError, match="would overwrite run"):
+        qcompile.build(small, out="mine")
+    assert contents("mine") == {"run": b"precious"}
+
+    (qcompile.build(small, out="build") / "notes.txt").write_text("kept")
+    assert contents(qcompile.build(small, out="build"))["notes.txt"] == b"kept"
+
+
+def test_a_failed_build_leaves_nothing(small, monkeypatch):
+    monkeypatch.setattr("qcompile.codegen.linker.OLDEST_GLIBC", "nonsense")
+    with pytest.raises(QCompileError, match="linking for host failed"):
+        qcompile.build(small, out="deep/build")
+    assert not list(Path().iterdir())
+
+
+def test_users_names_stay_out_of_the_c():
+    model = nn.Sequential()
+    model.add_module("*/ #error é", nn.Linear(4, 2))
+    x = torch.randn(2, 4)
+    build = compiled(prepared(model, x), x)
+    assert build.module.manifest["layers"][0]["name"] == "*/ #error é"
+    with pytest.raises(QCompileError, match="letters, digits and _ only"):
+        qcompile.build(qcompile.freeze(prepared(model, x)), name="a(void);")
+
+
+def test_a_model_past_the_memory_limit_is_refused():
+    x = ops.Input((1, 30_000, 30_000))()
+    with pytest.raises(QCompileError, match="the limit is 2"):
+        qcompile.build(ir.Graph.of([x], [ops.Clip()(x)]))
+
+
+@pytest.mark.parametrize("kind", ["integer", "float"])
+def test_verify_finds_a_wrong_tensor(small, kind):
+    folder = built(small, torch.randn(2, 1, 8, 8)).folder
+
+    def tamper(node, shared):
+        if (
+            kind == "integer"
+            and isinstance(node.op, ops.Threshold)
+            and node.op.cuts.dtype == np.int32
+        ):
+            return replace(node.op, cuts=node.op.cuts + 2)(node.input)
+        if kind == "float" and isinstance(node.op, ops.Affine) and node.type.channels == 10:
+            return ops.Affine(shift=node.op.shift + 0.01)(node.input)
+        return None
+
+    ir.save(ir.rewrite(ir.load(folder), tamper), folder)
+    wrong = [check for check in verify(folder).tensors if check.wrong]
+    assert [check.integer for check in wrong] == [kind == "integer"]
+
+
+def test_buffers_that_are_alive_together_never_overlap():
+    target = find_target("x86")
+    graph = qcompile.freeze(prepared(resnet20(), torch.randn(2, 3, 32, 32), "bireal", None))
+    steps = plan_steps(lower(graph, target), target)
+    offsets, size = plan_arena(steps)
+    owners = np.full(size, None)
+    for step in steps:
+        for buffer in step.writes:
+            owners[offsets[buffer] :][: buffer.layout.nbytes] = buffer
+        for buffer in (*step.buffers_read, *step.writes):
+            assert (owners[offsets[buffer] :][: buffer.layout.nbytes] == buffer).all()
+    assert size < sum(buffer.layout.nbytes for buffer in offsets) / 3
+
+
+def test_birealnet18_is_binary_small_and_fused():
+    x = torch.randn(2, 3, 224, 224)
+    graph = qcompile.freeze(prepared(birealnet18(), x, "bireal", None))
+    manifest = built(graph, x[:1]).module.manifest
+    kernels = {layer["name"]: layer["kernel"] for layer in manifest["layers"]}
+    assert [kernels.pop(f"units.{n}.conv") for n in range(16)] == ["popcount"] * 16
+    assert set(kernels.values()) == {"float"} and len(kernels) == 5
+    assert manifest["weight_bytes"] <= 4_300_000
+    fused = ["bitconv", "affine", "add", "threshold", "pack"]
+    assert [step["ops"] for step in manifest["steps"]].count(fused) == 15
+
+
+@pytest.mark.parametrize(
+    ("method", "bits"),
+    [("bwn", 1), ("twn", 2), ("dorefa:w=3,a=8", 3), ("qil:w=4,a=4", 4), ("int8", 8)],
+)
+def test_weights_are_stored_at_their_real_width(method, bits):
+    net = prepared(nn.Sequential(nn.Linear(1000, 300)), torch.randn(2, 1000), method)
+    folder = qcompile.build(qcompile.freeze(net), out="build")
+    stored = json.loads((folder / "manifest.json").read_text())["weight_bytes"]
+    assert 0 <= stored - 300_000 * bits / 8 < 5000
+    assert (folder / "libmodel.so").stat().st_size < stored + 30_000
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [
+        ("xnor", "CarrySavePopcount NibbleLookup NibbleLookup BytePopcount BytePopcount BytePopcount"),
+        ("dorefa:w=1,a=2", "CarrySavePopcount NibbleLookup NibbleLookup BytePopcount BytePopcount BytePopcount"),
+        ("dorefa:w=2,a=2", "ByteDot NibbleLookup NibbleLookup ByteDot BytePopcount BytePopcount"),
+        ("qil:w=4,a=4", "ByteDot PairedByteDot PairedByteDot ByteDot WideningDot WideningDot"),
+        ("int8", "ByteDot PairedShortDot PairedShortDot ByteDot WideningDot WideningDot"),
+    ],
+)  # fmt: skip
+def test_the_cost_model_picks_by_layer_and_target(method, expected):
+    net = prepared(nn.Sequential(nn.Conv2d(128, 64, 3)), torch.randn(1, 128, 6, 6), method)
+    chosen = []
+    for target in TARGETS.values():
+        (step,) = [
+            s for s in plan_steps(lower(qcompile.freeze(net), target), target) if s.microkernel
+        ]
+        assert bool(step.head.note) == (step.microkernel.kind != "popcount")
+        chosen.append(type(step.microkernel).__name__)
+    assert chosen == expected.split()
+
+
+def test_every_slower_layer_has_its_reason():
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(5)))
+    methods = ["xnor", "float:layers=1", "bwn:layers=2", "dorefa:w=32,layers=3", "int8:layers=4"]
+    graph = qcompile.freeze(prepared(model, torch.randn(2, 64), methods))
+    layers = read_manifest(qcompile.build(graph, out="build"))["layers"]
+    assert [
+        (x["kernel"], x["weight_bits"], x["activation_bits"], x.get("reason")) for x in layers
+    ] == [
+        ("popcount", 1, 1, None),
+        ("float", 32, 32, "it is not quantized"),
+        ("float", 1, 32, "its activations are not quantized"),
+        ("float", 32, 2, "its weights are not quantized"),
+        ("int8", 8, 8, "it has too many bit planes for popcounts"),
+    ]
+
+
+@pytest.mark.parametrize("extra", [("avxvnni",), ("avx512f", "avx512dq", "avx512bw", "avx512vl")])
+def test_hosts_between_the_named_targets(extra):
+    target = replace(TARGETS["x86"], features=(*TARGETS["x86"].features, *extra))
+    model = nn.Sequential(
+        nn.Conv2d(8, 70, 3), nn.BatchNorm2d(70), nn.Conv2d(70, 9, 2), nn.Conv2d(9, 20, 1)
+    )
+    x = torch.randn(2, 8, 6, 6)
+    graph = qcompile.freeze(prepared(model, x, ["xnor", "int8:layers=3"]))
+    assert built(graph, x, target=target).kernels == ["popcount", "popcount", "int8"]

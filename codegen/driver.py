@@ -38,7 +38,8 @@ class Driver:
         yield f"   {hashlib.sha256(self.constants).hexdigest()} */"
         yield f'__asm__(".pushsection .rodata\\n.balign {ALIGNMENT}\\n{symbol}:\\n"'
         yield f'        ".incbin \\"{CONSTANTS_FILE}\\"\\n.popsection");'
-        yield f'extern const uint8_t constants[] __asm__("{symbol}") __attribute__((visibility("hidden")));\n'
+        yield f'extern const uint8_t constants[] __asm__("{symbol}")'
+        yield '    __attribute__((visibility("hidden")));\n'
         arities = {call.function: len(call.operands) for call in self._program.calls}
         for function, arity in arities.items():
             parameters = ", ".join(["const void *"] * arity + ["int32_t"] * 2)
@@ -92,7 +93,6 @@ class Driver:
     def _layer(self, weights: Weights) -> int:
         """Describe the weights to the runtime, and return where they will be once unpacked."""
         stored, table, starts = weights.stored, weights.table, weights.starts
-        quantized = isinstance(stored, Codebook)
         data = (
             stored.pack().tobytes() + b"\0"
             if isinstance(stored, Codebook)
@@ -106,7 +106,7 @@ class Driver:
             starts=0 if starts is None else self._constant(starts.astype(np.int32).tobytes()),
             offset=offset,
             form=f"QC_{weights.form.upper()}",
-            bits=stored.bits if quantized else 32,
+            bits=stored.bits if isinstance(stored, Codebook) else 32,
             table_stride=table.shape[1] if table is not None and len(table) > 1 else 0,
             outputs=stored.shape[0],
             outputs_per_group=stored.shape[0] // weights.groups,

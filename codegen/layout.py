@@ -84,7 +84,7 @@ class Layout:
         return y * self.row_stride + x * self.pixel_stride + origin
 
     def decode(self, raw: Array, tensor: TensorType) -> Array:
-        """Bytes [batch, nbytes] as [batch, height, width, channels]; packed bits as their levels."""
+        """Bytes [batch, nbytes] as [batch, height, width, channels]; bits as their levels."""
         stored = np.ascontiguousarray(raw).view(self.encoding.dtype)
         pixels = stored.reshape(len(raw), self.rows, -1, self.planes, self.pitch)
         inside = pixels[:, self.halo[0][0] :, self.halo[1][0] :][:, : self.height, : self.width]

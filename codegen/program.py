@@ -8,7 +8,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from qcompile.codegen.kernels import Tiling, write_kernel
+from qcompile.codegen.kernels import write_kernel
+from qcompile.codegen.kernels.tiling import Tiling
 from qcompile.codegen.memory import plan_arena
 from qcompile.codegen.operands import Buffer, Operand
 from qcompile.codegen.steps import Step, plan_steps

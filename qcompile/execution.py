@@ -45,7 +45,7 @@ class Runner:
             results = [Path(scratch) / f"output{n}" for n in range(len(self.output_shapes))]
             for array, path in zip(arrays, sources, strict=True):
                 array.tofile(path)
-            self._run(*(["--trace", trace] if trace else []), *sources, *results)
+            self._run(*(["--trace", str(trace)] if trace else []), *sources, *results)
             outputs = tuple(
                 np.fromfile(path, np.float32).reshape(len(arrays[0]), *shape)
                 for path, shape in zip(results, self.output_shapes, strict=True)

@@ -18,7 +18,7 @@ CLASSES_SHOWN = 3
 def read_inputs(
     paths: Sequence[Path], shapes: Sequence[tuple[int, ...]], metadata: Mapping[str, Any]
 ) -> tuple[list[str], list[Array]]:
-    """A label for each sample, and a batch for each input. Several inputs take the files in turn."""
+    """A label for each sample, and a batch for each input. Inputs take the files in turn."""
     if len(paths) % len(shapes):
         raise QCompileError(f"the model has {len(shapes)} inputs; give a file for each")
     preprocess = Preprocess.stored_in(metadata)

@@ -1,5 +1,7 @@
 """Small models on which low-bit tools go wrong. Each must compute what it does in eval mode."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -110,7 +112,7 @@ def test_channel_counts_that_leave_spare_bits(target):
     widths = [1, 37, 64, 65, 1, 3, 65, 37, 1]
     layers = [
         module
-        for inputs, outputs in zip(widths, widths[1:], strict=False)
+        for inputs, outputs in pairwise(widths)
         for module in (nn.Conv2d(inputs, outputs, 2, padding=1), nn.BatchNorm2d(outputs))
     ]
     x = torch.randn(3, 1, 2, 2)

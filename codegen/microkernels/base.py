@@ -7,7 +7,7 @@ pixel and combines them with a vector of weights, so no sum ever has to cross la
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from qcompile.codegen.layout import Encoding, Layout
 from qcompile.codegen.operands import Buffer, WeightForm, Weights
 from qcompile.codegen.targets import Target
 from qcompile.codegen.tir import Builder, Expr
-from qcompile.ir import Array, Codebook, Node, ops
+from qcompile.ir import F32, Array, Codebook, Node, ops
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,9 @@ class Tile:
 
 
 class Microkernel:
-    kind: ClassVar[Literal["popcount", "int8", "float"]]
-    form: WeightForm
     unit: int
     """Input channels that a step consumes."""
-    instructions: float
-    """Vector instructions for one step of one register."""
+
     sums_per_cell: ClassVar[int] = 1
     """Registers that the inner loop holds for each register of results."""
     spare_registers: ClassVar[int] = 1
@@ -51,6 +48,20 @@ class Microkernel:
     def __init__(self, node: Node, target: Target) -> None:
         assert isinstance(node.op, ops.Convolution)
         self.node, self.conv, self.target = node, node.op, target
+
+    @property
+    def kind(self) -> str:
+        """As `inspect` names it: popcount, int8 or float."""
+        return "float" if self.node.type.element == F32 else "int8"
+
+    @property
+    def form(self) -> WeightForm:
+        raise NotImplementedError
+
+    @property
+    def instructions(self) -> float:
+        """Vector instructions for one step of one register."""
+        raise NotImplementedError
 
     def applies(self) -> bool:
         raise NotImplementedError

@@ -122,7 +122,7 @@ class _Dot(Microkernel):
 class FloatDot(_Dot):
     """Fused multiply-adds. Quantized weights are decoded when the model is loaded."""
 
-    kind, form, unit, instructions = "float", "float32", 1, 1
+    form, unit, instructions = "float32", 1, 1
 
     def applies(self) -> bool:
         return self.node.type.element == F32
@@ -140,10 +140,6 @@ class Depthwise(_Dot):
         channels = self.node.type.channels
         is_depthwise = 1 < self.conv.groups == channels == self.node.input.type.channels
         return is_depthwise and (self.node.type.element == F32 or self.input_range is not None)
-
-    @property
-    def kind(self) -> str:
-        return "int8" if self.input_range else "float"
 
     @property
     def form(self) -> WeightForm:
@@ -179,7 +175,7 @@ class Depthwise(_Dot):
 class ByteDot(_Dot):
     """Four byte products to a lane in one instruction: x86 VNNI and ARM's dot product."""
 
-    kind, form, unit, instructions = "int8", "int8", 4, 1
+    form, unit, instructions = "int8", 4, 1
 
     def applies(self) -> bool:
         return any(map(self.target.has, ("avx512vnni", "avxvnni", "dotprod"))) and self.fits(
@@ -199,7 +195,7 @@ class ByteDot(_Dot):
 class PairedByteDot(_Dot):
     """x86's `pmaddubsw`. It saturates at 16 bits, so it is used only where that cannot happen."""
 
-    kind, form, unit, instructions = "int8", "int8", 4, 3
+    form, unit, instructions = "int8", 4, 3
     spare_registers, latency = 3, 1
 
     def applies(self) -> bool:
@@ -219,7 +215,7 @@ class PairedByteDot(_Dot):
 class PairedShortDot(_Dot):
     """x86's `pmaddwd` on 16-bit values, which is exact for the whole range of bytes."""
 
-    kind, form, unit, instructions = "int8", "int16", 2, 2
+    form, unit, instructions = "int16", 2, 2
     spare_registers, latency = 2, 1
 
     def applies(self) -> bool:
@@ -232,7 +228,7 @@ class PairedShortDot(_Dot):
 class WideningDot(_Dot):
     """NEON's `smlal`; and, on any target, the last resort for inputs wider than 16 bits."""
 
-    kind, form, unit = "int8", "int16", 1
+    form, unit = "int16", 1
 
     def applies(self) -> bool:
         return self.input_range is not None

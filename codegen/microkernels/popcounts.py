@@ -18,6 +18,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from qcompile.codegen.microkernels.base import Microkernel, Tile
+from qcompile.codegen.operands import WeightForm
 from qcompile.codegen.tir import (
     Expr,
     Variable,
@@ -52,7 +53,8 @@ class Reader:
 
 class _Popcount(Microkernel):
     kind = "popcount"
-    form, unit, latency = "words", WORD_BITS, 2
+    form: WeightForm = "words"
+    unit, latency = WORD_BITS, 2
 
     def count(self, tile: Tile, read: Reader) -> Cells:
         """Emit the loop over the window, and return each cell's X as 32-bit lanes."""

@@ -23,7 +23,8 @@ class AbsorbFlatten(LoweringPass):
         conv = node.op
         if not isinstance(conv, ops.Conv) or conv.window != Window() or conv.groups != 1:
             return None
-        between, flat = [], node.input
+        between: list[Node] = []
+        flat = node.input
         while isinstance(flat.op, ops.Decode) or _is_cast(flat):
             between.insert(0, flat)
             flat = flat.input

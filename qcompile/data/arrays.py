@@ -24,7 +24,7 @@ def digits() -> Data:
 
 
 def load_npz(path: Path) -> Data:
-    """`x_train`, `y_train`, `x_test` and `y_test`. Bytes are pixels; other samples are used as is."""
+    """`x_train`, `y_train`, `x_test` and `y_test`. Bytes are pixels; the rest is used as is."""
     try:
         with np.load(path) as file:
             if missing := [key for key in _KEYS if key not in file]:

@@ -15,7 +15,7 @@ MEASURED_SAMPLES = 2000
 
 @dataclass(frozen=True)
 class Preprocess:
-    """Keep the `centre` of an image, resize it, scale to [0, 1], subtract `mean`, divide by `std`."""
+    """Keep an image's `centre`, resize it, scale to [0, 1], subtract `mean`, divide by `std`."""
 
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)

@@ -43,9 +43,10 @@ class Geometry:
         if not self.dimensions:
             return functional.linear(x, weight, bias)
         used = slice(2 - self.dimensions, 2)
-        padding = self.window.padding[used]
+        padding: Any = self.window.padding[used]
+        margin: Any = self.margin[used]
         if self.margin != NO_PADDING:
-            x = functional.pad(x, sum(reversed(self.margin[used]), ()), self.padding_mode)
+            x = functional.pad(x, sum(reversed(margin), ()), self.padding_mode)
         elif any(before != after for before, after in padding):
             x, padding = functional.pad(x, sum(reversed(padding), ())), NO_PADDING[used]
         conv = functional.conv1d if self.dimensions == 1 else functional.conv2d

@@ -51,7 +51,7 @@ def layer_from_call(name: str, arguments: dict[str, Any]) -> nn.Module:
         kind = nn.Conv1d if name == "conv1d" else nn.Conv2d
         layer = kind(inputs, outputs, weight.shape[2:], device="meta", **options)
     for key in ("weight", "bias"):
-        value = arguments.get(key)
+        value: Any = arguments.get(key)
         is_ready = value is None or isinstance(value, nn.Parameter)
         layer.register_parameter(key, value if is_ready else nn.Parameter(value, False))
     return layer
@@ -83,7 +83,7 @@ def _hoist_batch_norm(net: Network, node: fx.Node, root: nn.Module) -> None:
 
 
 def _fetch(net: Network, arguments: dict[str, Any]) -> Any:
-    return fx.map_arg(arguments, lambda node: operator.attrgetter(node.target)(net))
+    return fx.map_arg(arguments, lambda node: operator.attrgetter(str(node.target))(net))
 
 
 def _replace(net: Network, node: fx.Node, path: str, module: nn.Module, x: Any) -> None:

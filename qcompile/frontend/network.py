@@ -17,7 +17,7 @@ class Network(fx.GraphModule):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Network":
         # fx copies only the children that the graph calls.
-        duplicate: Network = super().__deepcopy__(memo)
+        duplicate: Any = super().__deepcopy__(memo)
         for name, child in self.named_children():
             duplicate.add_module(name, copy.deepcopy(child, memo))
         duplicate.training = self.training

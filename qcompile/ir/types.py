@@ -82,6 +82,12 @@ class Bits:
 
 Element: TypeAlias = Float | Int | Code | Bits
 F32 = Float()
+_DTYPES: dict[type, type[np.generic]] = {
+    Float: np.float32,
+    Int: np.int32,
+    Code: np.uint8,
+    Bits: np.uint32,
+}
 
 
 @dataclass(frozen=True)
@@ -108,9 +114,7 @@ class TensorType:
     @property
     def dtype(self) -> type[np.generic]:
         """How the interpreter holds it."""
-        return {Float: np.float32, Int: np.int32, Code: np.uint8, Bits: np.uint32}[
-            type(self.element)
-        ]
+        return _DTYPES[type(self.element)]
 
     def expect(self, *kinds: type[Element]) -> None:
         names = " or ".join(kind.__name__.lower() for kind in kinds)

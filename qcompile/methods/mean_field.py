@@ -65,7 +65,7 @@ class _Scored(_EveryParameter):
 
     @torch.no_grad()
     def finalize(self, training: Training) -> None:
-        """Leave the chosen values in the layers' own parameters, for a run that starts from them."""
+        """Leave the chosen values in the layers' parameters, for a run that starts from them."""
         for parameter, quantizer in self.quantized():
             values, scale, _ = quantizer.eval()(parameter)
             parameter.copy_(values * scale)

@@ -19,7 +19,7 @@ from qcompile.quantizers.base import (
 
 
 class QuantizedLayer(nn.Module):
-    """Keeps the layer's `weight` and `bias` under their names, and has a slot for each quantizer."""
+    """Keeps the layer's `weight` and `bias` under their names, with a slot for each quantizer."""
 
     weight_quantizer: WeightQuantizer | None
     bias_quantizer: WeightQuantizer | None

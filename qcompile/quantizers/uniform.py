@@ -102,7 +102,7 @@ class _Interval(nn.Module):
         step = tops.clamp(min=TINY) / steps
         errors = ((sample / step).round().clamp(max=steps) * step - sample).square().sum(1)
         best = tops[errors.argmin(), 0]
-        self.unit.copy_(best if best > TINY else 1.0)
+        self.unit.copy_(torch.where(best > TINY, best, 1.0))
 
     def gain_and_offset(self) -> tuple[Tensor, Tensor]:
         """Those that map the interval to [0, 1]."""

@@ -77,7 +77,8 @@ def train(recipe: Recipe, out: str | Path | None = None, resume: bool = False) -
 
 
 def _load_data(recipe: Recipe, initial: Initial | None) -> Data:
-    shape, centre = None, None
+    shape: tuple[int, ...] | None = None
+    centre = None
     if recipe.image_size:
         channels = initial.shape[0] if initial and initial.shape else 0
         shape = (channels, recipe.image_size[0], recipe.image_size[-1])

@@ -10,9 +10,9 @@ from qcompile.errors import QCompileError
 from qcompile.frontend.network import Network
 from qcompile.models import MODELS
 from qcompile.preparation import prepare
+from qcompile.runs import Run
 from qcompile.training.initial import Initial, read_initial
 from qcompile.training.recipe import Recipe
-from qcompile.runs import Run
 
 
 def make_network(

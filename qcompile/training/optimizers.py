@@ -17,7 +17,7 @@ def make_optimizer(net: Network, recipe: Recipe) -> optim.Optimizer:
     rest = [p for p in net.parameters() if p.requires_grad and p not in taken]
     if not rest and not taken:
         raise QCompileError("the model has no parameters to train")
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in rest if p.dim() > 1], "weight_decay": recipe.weight_decay},
         {"params": [p for p in rest if p.dim() <= 1]},
         *special,

@@ -165,8 +165,8 @@ def test_weights_are_stored_at_their_real_width(method, bits):
 @pytest.mark.parametrize(
     ("method", "expected"),
     [
-        ("xnor", "CarrySavePopcount NibbleLookup NibbleLookup BytePopcount BytePopcount BytePopcount"),
-        ("dorefa:w=1,a=2", "CarrySavePopcount NibbleLookup NibbleLookup BytePopcount BytePopcount BytePopcount"),
+        ("xnor", "CarrySavePopcount" + 2 * " NibbleLookup" + 3 * " BytePopcount"),
+        ("dorefa:w=1,a=2", "CarrySavePopcount" + 2 * " NibbleLookup" + 3 * " BytePopcount"),
         ("dorefa:w=2,a=2", "ByteDot NibbleLookup NibbleLookup ByteDot BytePopcount BytePopcount"),
         ("qil:w=4,a=4", "ByteDot PairedByteDot PairedByteDot ByteDot WideningDot WideningDot"),
         ("int8", "ByteDot PairedShortDot PairedShortDot ByteDot WideningDot WideningDot"),

@@ -38,7 +38,8 @@ def test_printing():
         "%0 = input(shape=(2, 3, 3)) : f32[3x3x2]",
         "%1 = threshold(%0, cuts=[0], levels=(-1, 1)) : code(-1,1)[3x3x2]",
         "%2 = pack(%1) : bits(-1,1)[3x3x2]",
-        "%3 = bitconv(%2, weight=2-bit[2x2x2x2], window=2x2 pad 1,0,0,0) : int(-6..6)[3x2x2]  # conv",
+        "%3 = bitconv(%2, weight=2-bit[2x2x2x2], window=2x2 pad 1,0,0,0) : int(-6..6)[3x2x2]"
+        "  # conv",
         "%4 = affine(%3, scale=[0.5, 2], shift=[1]) : f32[3x2x2]",
         "%5 = clip(%4) : f32[3x2x2]",
         "return %5",

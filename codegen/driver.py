@@ -93,20 +93,21 @@ class Driver:
     def _layer(self, weights: Weights) -> int:
         """Describe the weights to the runtime, and return where they will be once unpacked."""
         stored, table, starts = weights.stored, weights.table, weights.starts
-        data = (
-            stored.pack().tobytes() + b"\0"
-            if isinstance(stored, Codebook)
-            else stored.astype(np.float32).tobytes()
-        )
+        if isinstance(stored, Codebook):
+            stream = stored.stream
+            data = stream.data.tobytes() + bytes(3)
+            coding = {"bits": stream.bits, "gap_bits": stream.gap_bits, "common": stream.common}
+        else:
+            data, coding = stored.astype(np.float32).tobytes(), {}
         offset = self._unpacked_bytes
-        self._unpacked_bytes += round_up(weights.blocks * weights.block_bytes, ALIGNMENT)
+        self._unpacked_bytes += round_up(weights.unpacked_bytes, ALIGNMENT)
         layer = _initializer(
             stored=self._constant(data),
             table=0 if table is None else self._constant(table.astype(np.int16).tobytes()),
             starts=0 if starts is None else self._constant(starts.astype(np.int32).tobytes()),
             offset=offset,
             form=f"QC_{weights.form.upper()}",
-            bits=stored.bits if isinstance(stored, Codebook) else 32,
+            **coding,
             table_stride=table.shape[1] if table is not None and len(table) > 1 else 0,
             outputs=stored.shape[0],
             outputs_per_group=stored.shape[0] // weights.groups,
@@ -116,6 +117,7 @@ class Driver:
             unit=weights.unit,
             steps=weights.steps,
             planes=weights.planes,
+            listed_step_bytes=weights.step_bytes if weights.listed else 0,
         )
         self._layers.append(layer)
         return offset

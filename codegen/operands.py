@@ -50,6 +50,7 @@ class Weights:
     planes: int = 1
     groups: int = 1
     starts: Array | None = None  # with groups, the step at which each block's inputs begin
+    listed: bool = False  # whether a list of each block's non-zero steps follows the weights
 
     @property
     def blocks(self) -> int:
@@ -60,9 +61,16 @@ class Weights:
         return self.stored.shape[1] * self.stored.shape[2]
 
     @property
+    def step_bytes(self) -> int:
+        return self.planes * self.width * self.unit * _BITS_PER_WEIGHT[self.form] // 8
+
+    @property
     def block_bytes(self) -> int:
-        count = self.taps * self.steps * self.planes * self.width * self.unit
-        return count * _BITS_PER_WEIGHT[self.form] // 8
+        return self.taps * self.steps * self.step_bytes
+
+    @property
+    def unpacked_bytes(self) -> int:
+        return self.blocks * (self.block_bytes + self.listed * 4 * (1 + self.taps * self.steps))
 
 
 Operand = Buffer | Port | Table | Weights

@@ -55,7 +55,7 @@ def plan_program(
     steps = plan_steps(graph, target)
     offsets, arena_bytes = plan_arena(steps)
     kernels = [step.microkernel for step in steps if step.microkernel]
-    needed = arena_bytes + sum(kernel.blocks * kernel.weights.block_bytes for kernel in kernels)
+    needed = arena_bytes + sum(kernel.weights.unpacked_bytes for kernel in kernels)
     if needed > MOST_BYTES:
         raise QCompileError(f"the model needs {needed / 2**30:.1f} GiB of memory; the limit is 2")
     calls, functions = [], _Distinct()

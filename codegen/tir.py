@@ -183,6 +183,9 @@ class Builder:
         """`value`, computed once and here."""
         if isinstance(value, int):
             return value
+        if lanes_of(value) > 1 or dtype_of(value) == "float32":
+            # TVM substitutes a bound value into its uses, which in a chain takes exponential time.
+            return self.variable(value).value
         name = tirx.Var("v", value.ty)
         self.emit(tirx.Bind(name, value))
         return name

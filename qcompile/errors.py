@@ -29,6 +29,8 @@ def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
 
 def check_format(what: object, found: object, supported: int) -> None:
     """Refuse a stored file whose format version this release does not read."""
+    if found is None:
+        raise QCompileError(f"{what} was not written by qcompile")
     if found != supported:
         raise QCompileError(
             f"{what} has format version {found}, but this qcompile reads version {supported}; "

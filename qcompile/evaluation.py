@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from qcompile.data import Data, Preprocess, Split, load_data
+from qcompile.data.boxes import LABEL
+from qcompile.detection import Detector
+from qcompile.detection.precision import average_precision
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
 
@@ -24,20 +27,49 @@ def evaluate(
         raise QCompileError(
             f"the model takes samples of shape {shape}; {spec} has {data.test.shape}"
         )
-    return score(predict, data.test, preprocess, _renumbering(data, metadata.get("classes")))
+    detector = Detector.stored_in(metadata)
+    check_task(detector, data)
+    return score(
+        predict, data.test, preprocess, detector, _renumbering(data, metadata.get("classes"))
+    )
+
+
+def check_task(detector: Detector | None, data: Data) -> None:
+    if data.has_boxes and not detector:
+        raise QCompileError("the data has boxes, which need a detector such as retinanet18")
+    if detector and not data.has_boxes:
+        raise QCompileError("the model is a detector, which needs Pascal VOC or COCO data")
 
 
 def score(
-    predict: Predict, split: Split, preprocess: Preprocess, renumbering: Array | None = None
+    predict: Predict,
+    split: Split,
+    preprocess: Preprocess,
+    detector: Detector | None = None,
+    renumbering: Array | None = None,
 ) -> dict[str, float]:
-    correct = 0
-    for samples, labels in split.batches(max(1, VALUES_PER_BATCH // prod(split.shape))):
-        outputs = predict(preprocess(samples))
-        logits = (outputs[0] if isinstance(outputs, tuple) else outputs).reshape(len(labels), -1)
-        correct += int(
-            (logits.argmax(1) == (labels if renumbering is None else renumbering[labels])).sum()
-        )
-    return {"top1": correct / len(split)}
+    """The task's metrics, its headline first."""
+
+    def renumbered(labels: Array) -> Array:
+        return labels if renumbering is None else renumbering[labels.astype(int)]
+
+    batches = split.batches(max(1, VALUES_PER_BATCH // prod(split.shape)))
+    results = ((predict(preprocess(samples)), labels) for samples, labels in batches)
+    if not detector:
+        correct = sum((_best_class(x) == renumbered(labels)).sum() for x, labels in results)
+        return {"top1": int(correct) / len(split)}
+    found, truth = [], []
+    for outputs, labels in results:
+        for *sample, objects in zip(*outputs, labels, strict=True):
+            found.append(detector.boxes(sample, (split.shape[2], split.shape[1])))
+            truth.append(objects[objects[:, LABEL] >= 0])
+            truth[-1][:, LABEL] = renumbered(truth[-1][:, LABEL])
+    return average_precision(found, truth)
+
+
+def _best_class(outputs: Any) -> Array:
+    logits = outputs[0] if isinstance(outputs, tuple) else outputs
+    return logits.reshape(len(logits), -1).argmax(1)
 
 
 def _renumbering(data: Data, known: Sequence[str] | None) -> Array | None:

@@ -35,6 +35,8 @@ def prepare(
     """
     examples = _as_examples(example)
     methods = [_as_method(m) for m in ([method] if isinstance(method, str | Method) else method)]
+    if not any("weight" in each.sites() for each in methods):
+        methods[:0] = [_as_method(each.default_base) for each in methods if each.default_base]
     _check_one_update_rule(methods)
     net = run_passes(trace(model, examples), [*passes, PinBatchNormRounding()])
 

@@ -48,6 +48,14 @@ class Run:
     def metrics_file(self) -> Path:
         return self.folder / "metrics.jsonl"
 
+    @property
+    def histograms_file(self) -> Path:
+        return self.folder / "histograms.jsonl"
+
+    @property
+    def tensorboard_folder(self) -> Path:
+        return self.folder / "tensorboard"
+
     def exists(self) -> bool:
         return self.record_file.is_file()
 
@@ -57,7 +65,8 @@ class Run:
             record: dict[str, Any] = json.loads(self.record_file.read_bytes())
         except (OSError, ValueError) as error:
             raise QCompileError(f"{self.folder} is not a run: {error}") from error
-        check_format(self.record_file, record.get("version"), FORMAT_VERSION)
+        version = record.get("version") if isinstance(record, dict) else None
+        check_format(self.record_file, version, FORMAT_VERSION)
         return record
 
     def write_record(self, record: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from qcompile.codegen.microkernels.popcounts import (
     NibbleLookup,
     WordPopcount,
 )
+from qcompile.codegen.microkernels.sparse import SPARSE
 from qcompile.codegen.targets import Target
 from qcompile.ir import Node
 
@@ -26,6 +27,7 @@ MICROKERNELS: tuple[type[Microkernel], ...] = (
     *(FloatDot, Depthwise),
     *(ByteDot, PairedByteDot, PairedShortDot, WideningDot),
     *(WordPopcount, CarrySavePopcount, NibbleLookup, BytePopcount),
+    *SPARSE,
 )
 
 

@@ -141,7 +141,7 @@ class Microkernel:
 
     @cached_property
     def weights(self) -> Weights:
-        starts = None if self.shares_inputs else self.span[0]
+        starts = None if self.conv.groups == 1 else self.span[0]
         shape = self.width, self.unit, self.steps, self.planes
         return Weights(self.conv.weight, self.table, self.form, *shape, self.conv.groups, starts)
 

@@ -1,5 +1,7 @@
 """Inner loops that multiply numbers: floats, bytes and 16-bit integers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 
 import numpy as np
@@ -21,7 +23,7 @@ from qcompile.codegen.tir import (
 from qcompile.ir import F32, Int
 
 
-class _Dot(Microkernel):
+class Dot(Microkernel):
     """`sum += input . weights`, for every tap and step."""
 
     def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
@@ -81,7 +83,7 @@ class _Dot(Microkernel):
         return cast(tile.k.table(excess).load(block * self.width, self.width), "int32")
 
     def accumulate(self, tile: Tile) -> dict[tuple[int, int], Expr]:
-        k, window, layout = tile.k, self.conv.window, tile.source.layout
+        k, layout = tile.k, tile.source.layout
         weights, size = k.memory(self.weights, self.form), self.width * self.unit
         initial = [k.let(self.initial(tile, block)) for block in tile.blocks]
         sums = {(p, b): k.variable(initial[b]) for p, b in tile.cells()}
@@ -89,20 +91,27 @@ class _Dot(Microkernel):
         row_step, column_step = (
             self.tap_offset(layout, *axis) // self.unit for axis in ((1, 0), (0, 1))
         )
-        with (
-            k.loop(tile.rows[1], tile.rows[0]) as row,
-            k.loop(window.size[1]) as column,
-            k.loop(self.steps) as step,
-        ):
-            position = k.let((row * window.size[1] + column) * self.steps + step)
+        with self.each_step(tile) as (position, row, column, step):
             offset = k.let(row * row_step + column * column_step + step + start)
-            stride = window.taps * self.steps * size
+            stride = self.conv.window.taps * self.steps * size
             w = [k.let(weights.load(b * stride + position * size, size)) for b in tile.blocks]
-            self.prefetch(tile, position)
             for p, b in tile.cells():
                 x = self.load_input(tile, tile.corners[p], offset, tile.blocks[b])
                 sums[p, b].value = self.multiply_add(sums[p, b].value, k.let(x), w[b])
         return {cell: total.value for cell, total in sums.items()}
+
+    @contextmanager
+    def each_step(self, tile: Tile) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+        """Loops over the window; yields a step's number, row, column and place in a pixel."""
+        k, columns = tile.k, self.conv.window.size[1]
+        with (
+            k.loop(tile.rows[1], tile.rows[0]) as row,
+            k.loop(columns) as column,
+            k.loop(self.steps) as step,
+        ):
+            position = k.let((row * columns + column) * self.steps + step)
+            self.prefetch(tile, position)
+            yield position, row, column, step
 
     def prefetch(self, tile: Tile, position: Expr) -> None:
         if tile.upcoming is not None:
@@ -119,7 +128,7 @@ class _Dot(Microkernel):
         return self.by_register(f"x86.{name[self.target.vector_bits]}", "int32", a, b)
 
 
-class FloatDot(_Dot):
+class FloatDot(Dot):
     """Fused multiply-adds. Quantized weights are decoded when the model is loaded."""
 
     form, unit, instructions = "float32", 1, 1
@@ -131,7 +140,7 @@ class FloatDot(_Dot):
         return multiply_add(x, w, total)
 
 
-class Depthwise(_Dot):
+class Depthwise(Dot):
     """One input channel to each output, so lanes read their own inputs instead of a broadcast."""
 
     unit, instructions = 1, 2
@@ -172,7 +181,7 @@ class Depthwise(_Dot):
         return total + x * w if self.input_range else multiply_add(x, w, total)
 
 
-class ByteDot(_Dot):
+class ByteDot(Dot):
     """Four byte products to a lane in one instruction: x86 VNNI and ARM's dot product."""
 
     form, unit, instructions = "int8", 4, 1
@@ -192,7 +201,7 @@ class ByteDot(_Dot):
         return self.by_register(name, "int32", total, x, w)
 
 
-class PairedByteDot(_Dot):
+class PairedByteDot(Dot):
     """x86's `pmaddubsw`. It saturates at 16 bits, so it is used only where that cannot happen."""
 
     form, unit, instructions = "int8", 4, 3
@@ -212,7 +221,7 @@ class PairedByteDot(_Dot):
         return total + self.add_pairs(pairs, splat(1, 2 * self.width, "int16"))
 
 
-class PairedShortDot(_Dot):
+class PairedShortDot(Dot):
     """x86's `pmaddwd` on 16-bit values, which is exact for the whole range of bytes."""
 
     form, unit, instructions = "int16", 2, 2
@@ -225,7 +234,7 @@ class PairedShortDot(_Dot):
         return total + self.add_pairs(x, w)
 
 
-class WideningDot(_Dot):
+class WideningDot(Dot):
     """NEON's `smlal`; and, on any target, the last resort for inputs wider than 16 bits."""
 
     form, unit = "int16", 1

@@ -4,10 +4,11 @@ from qcompile.passes.training.activations import BypassRectifiers, InsertShifted
 from qcompile.passes.training.base import TrainingPass, insert_module
 from qcompile.passes.training.batch_norm import PinBatchNormRounding
 from qcompile.passes.training.branches import ReplicateBlocks
-from qcompile.passes.training.quantize import InsertQuantizers
+from qcompile.passes.training.quantize import InsertAccumulators, InsertQuantizers
 
 __all__ = [
     "BypassRectifiers",
+    "InsertAccumulators",
     "InsertQuantizers",
     "InsertShiftedPReLU",
     "PinBatchNormRounding",

@@ -7,7 +7,7 @@ from torch import nn
 
 from qcompile.frontend.network import Network
 from qcompile.passes.training.base import TrainingPass
-from qcompile.quantizers import QuantizedLayer
+from qcompile.quantizers import Accumulator, QuantizedLayer
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,19 @@ class InsertQuantizers(TrainingPass):
         for path in self.paths:
             layer = net.get_submodule(path)
             if not isinstance(layer, QuantizedLayer):
-                layer = QuantizedLayer(layer)
+                layer = QuantizedLayer(layer, path)
                 net.add_submodule(path, layer)
             setattr(layer, f"{self.slot}_quantizer", self.make(layer))
+
+
+@dataclass(frozen=True)
+class InsertAccumulators(TrainingPass):
+    """Give each listed `QuantizedLayer`, and its copies, the accumulator that `make` returns."""
+
+    paths: tuple[str, ...]
+    make: Callable[[QuantizedLayer], Accumulator | None]
+
+    def edit(self, net: Network) -> None:
+        for layer in list(net.modules()):
+            if isinstance(layer, QuantizedLayer) and layer.path in self.paths:
+                layer.accumulator = self.make(layer)

@@ -1,5 +1,6 @@
 """The `train` command."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -52,6 +53,8 @@ def train(
         {key: value for key, value in flags.items() if value is not None},
     )
     run = training.train(resolved, out, resume)
+    if os.environ.get("RANK", "0") != "0":
+        return
     results = run.record()["results"]
     figures = [
         f"{split} {k} {v:.4f}" for split, metrics in results.items() for k, v in metrics.items()

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from qcompile import specs
-from qcompile.data import arrays, cifar, downloads, folders, idx
+from qcompile.data import arrays, cifar, coco, downloads, folders, idx, voc
 from qcompile.data.base import Data, Split
 from qcompile.data.preprocess import Preprocess
 from qcompile.errors import QCompileError, unknown_name
 
-__all__ = ["Data", "Preprocess", "Split", "load_data"]
+__all__ = ["Data", "Preprocess", "Split", "holds_boxes", "load_data"]
 
 
 def load_data(spec: str, shape: tuple[int, ...] | None = None, centre: float | None = None) -> Data:
@@ -29,6 +29,11 @@ def load_data(spec: str, shape: tuple[int, ...] | None = None, centre: float | N
     raise unknown_name("data set", spec, ["digits", *downloads.SOURCES])
 
 
+def holds_boxes(spec: str) -> bool:
+    path = Path(spec).expanduser()
+    return voc.recognises(path) or coco.recognises(path)
+
+
 def _load_path(path: Path, shape: tuple[int, ...] | None, centre: float | None) -> Data:
     if path.suffix.lower() == ".npz":
         return arrays.load_npz(path)
@@ -36,9 +41,13 @@ def _load_path(path: Path, shape: tuple[int, ...] | None, centre: float | None) 
         return idx.load(path)
     if cifar.recognises(path):
         return cifar.load(path)
+    if voc.recognises(path):
+        return voc.load(path, shape)
+    if coco.recognises(path):
+        return coco.load(path, shape)
     if folders.recognises(path):
         return folders.load(path, shape, centre)
     raise QCompileError(
         f"{path} is not in a known format: expected IDX files, CIFAR batches, an .npz file, "
-        "or image folders train/CLASS/ with val/ or test/"
+        "Pascal VOC, COCO JSON, or image folders train/CLASS/ with val/ or test/"
     )

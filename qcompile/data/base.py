@@ -24,6 +24,10 @@ class Split:
         """Float32 samples and their labels; with `crop`, each randomly cropped."""
         raise NotImplementedError
 
+    def flip(self, samples: Array, labels: Array, chosen: Array) -> None:
+        """Mirror the chosen samples of a batch, in place."""
+        samples[chosen] = samples[chosen][..., ::-1]
+
     def batches(self, size: int) -> Iterator[tuple[Array, Array]]:
         for start in range(0, len(self), size):
             yield self.load(np.arange(start, min(start + size, len(self))))
@@ -56,6 +60,9 @@ class Subset(Split):
     def load(self, indices: Array, crop: np.random.Generator | None = None) -> tuple[Array, Array]:
         return self.whole.load(self.indices[indices], crop)
 
+    def flip(self, samples: Array, labels: Array, chosen: Array) -> None:
+        self.whole.flip(samples, labels, chosen)
+
 
 @dataclass(frozen=True)
 class Data:
@@ -68,6 +75,7 @@ class Data:
     augment: tuple[Augmentation, ...] = ()  # what suits it, unless the recipe says otherwise
     is_pixels: bool = True  # False for samples that are ready for the model as they are
     centre: float = 1.0  # the share of an image's shorter side that evaluation keeps
+    has_boxes: bool = False  # whether a label is a list of objects instead of a class
 
     def holding_out(self, amount: float) -> "Data":
         """With a share, or a number, of the training samples set aside for validation."""
@@ -97,9 +105,3 @@ def shifted(images: Array, random: np.random.Generator) -> Array:
     return np.stack(
         [p[:, y : y + height, x : x + width] for p, (y, x) in zip(padded, corners, strict=True)]
     )
-
-
-def flipped(images: Array, random: np.random.Generator) -> Array:
-    mirror = random.random(len(images)) < 0.5
-    images[mirror] = images[mirror][..., ::-1]
-    return images

@@ -48,6 +48,28 @@ def to_pixels(image: Image.Image, shape: tuple[int, ...], box: Box | None = None
     return pixels.transpose(2, 0, 1) / np.float32(255)
 
 
+def letterbox(
+    image: Image.Image,
+    shape: tuple[int, ...],
+    zoom: float = 1.0,
+    place: tuple[float, float] = (0, 0),
+) -> tuple[Array, Array, Array]:
+    """The whole image in a grey frame, and the scale and shift that take its corners there.
+
+    At a `zoom` of 1 it just fits. `place` is the share of the spare room to its left and above it.
+    """
+    frame, size = np.array(shape[:0:-1]), np.array(image.size)
+    scaled = np.maximum(1, (size * (frame / size).min() * zoom).round()).astype(int)
+    shift = ((frame - scaled) * place).astype(int)
+    pixels = to_pixels(image, (shape[0], scaled[1], scaled[0]))
+    (x0, y0), (x1, y1) = np.maximum(shift, 0), np.minimum(shift + scaled, frame)
+    framed = np.full(shape, 0.5, np.float32)
+    framed[:, y0:y1, x0:x1] = pixels[
+        :, y0 - shift[1] : y1 - shift[1], x0 - shift[0] : x1 - shift[0]
+    ]
+    return framed, np.tile(scaled / size, 2), np.tile(shift, 2)
+
+
 def _middle_box(size: tuple[int, int], shape: tuple[int, ...], centre: float) -> Box:
     zoom = centre * min(size[0] / shape[2], size[1] / shape[1])
     left, top = (max(0, size[0] - zoom * shape[2]) / 2, max(0, size[1] - zoom * shape[1]) / 2)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -33,7 +34,8 @@ def freeze(net: nn.Module) -> ir.Graph:
         samples = [torch.zeros(BATCH, *shape, device=device) for shape in shapes]
         outputs = _Freezer(net, inputs).convert(samples)
     nodes = [value.node for value in inputs], [value.node for value in outputs]
-    return ir.Graph.of(*nodes, [value.shape for value in outputs])
+    graph = ir.Graph.of(*nodes, [value.shape for value in outputs])
+    return replace(graph, metadata=net.meta["metadata"])
 
 
 @contextmanager

@@ -48,6 +48,12 @@ def module_path(node: fx.Node) -> str:
     return str(node.target if node.op == "call_module" else node.meta.get("path", ""))
 
 
+def lineage(path: str) -> list[str]:
+    """`a.b` and the paths that hold it, outermost first."""
+    parts = path.split(".")
+    return [".".join(parts[: end + 1]) for end in range(len(parts))]
+
+
 def free_path(net: nn.Module, wanted: str) -> str:
     """`wanted`, numbered if a module or parameter already has that path."""
     parent, _, name = wanted.rpartition(".")

@@ -38,6 +38,7 @@ def trace(model: nn.Module, examples: Sequence[Tensor]) -> Network:
     expected = root(*(example.clone() for example in examples))
     net = Network(root, graph, type(model).__name__)
     net.meta["input_shapes"] = [tuple(example.shape[1:]) for example in examples]
+    net.meta["metadata"] = dict(getattr(model, "graph_metadata", {}))
     net.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     hoist_modules(net, root)
     net.recompile()

@@ -6,7 +6,8 @@ from math import prod
 
 import numpy as np
 
-from qcompile.ir.types import MAX_LEVELS, Array, index_bits, require
+from qcompile.ir.streams import Stream
+from qcompile.ir.types import MAX_LEVELS, MOST_VALUES, Array, index_bits, require
 
 LARGEST_LEVEL = 2**15 - 1
 
@@ -20,6 +21,7 @@ class Codebook:
 
     def __post_init__(self) -> None:
         rows, count = self.levels.shape
+        require(self.levels.dtype.kind == "i", "a codebook's levels must be integers")
         require(rows in (1, len(self.indices)), f"{rows} rows of levels for {self.shape} weights")
         require(2 <= count <= MAX_LEVELS, f"a codebook has 2 to {MAX_LEVELS} levels, not {count}")
         require((np.diff(self.levels) >= 0).all(), "a codebook's levels must be sorted")
@@ -42,17 +44,14 @@ class Codebook:
         return codebook
 
     @classmethod
-    def unpack(cls, packed: Array, shape: tuple[int, ...], levels: Array) -> "Codebook":
-        bits = index_bits(levels.shape[1])
-        stream = np.unpackbits(packed, count=prod(shape) * bits, bitorder="little")
-        indices = np.packbits(stream.reshape(-1, bits), axis=1, bitorder="little")
-        return cls(indices.reshape(shape), levels)
+    def unpack(cls, stream: Stream, shape: tuple[int, ...], levels: Array) -> "Codebook":
+        require(0 < prod(shape) <= MOST_VALUES, f"a layer has 1 to {MOST_VALUES:,} weights")
+        return cls(stream.indices(prod(shape)).reshape(shape), levels)
 
-    def pack(self) -> Array:
-        """The indices as one little-endian stream of `bits` bits each."""
-        column = self.indices.reshape(-1, 1)
-        stream = np.unpackbits(column, axis=1, count=self.bits, bitorder="little")
-        return np.packbits(stream, bitorder="little")
+    @cached_property
+    def stream(self) -> Stream:
+        """The indices as they are stored."""
+        return Stream.of(self.indices, self.bits)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,7 +63,7 @@ class Codebook:
 
     @property
     def nbytes(self) -> int:
-        return -(-self.indices.size * self.bits // 8) + 2 * self.levels.size
+        return self.stream.data.size + 2 * self.levels.size
 
     @cached_property
     def values(self) -> Array:

@@ -1,23 +1,25 @@
 """Graphs on disk: `graph.json` for the structure and `graph.safetensors` for the arrays."""
 
+import hashlib
 import json
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from qcompile.errors import QCompileError, check_format, look_up
 from qcompile.ir.codebook import Codebook
 from qcompile.ir.graph import Graph, Node, Op
-from qcompile.ir.types import Array
-from qcompile.ir.verifier import verify
+from qcompile.ir.streams import Stream
+from qcompile.ir.types import Array, require
+from qcompile.ir.verifier import MOST_NODES, verify
 from qcompile.ir.window import Window
 
 FORMAT_VERSION = 1
 STRUCTURE, ARRAYS = "graph.json", "graph.safetensors"
+LARGEST_STRUCTURE = 2**26
 
 
 def save(graph: Graph, folder: str | Path) -> None:
@@ -41,16 +43,28 @@ def save(graph: Graph, folder: str | Path) -> None:
         "metadata": dict(graph.metadata),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / ARRAYS).write_bytes(safetensors.save(arrays))
-    (folder / STRUCTURE).write_text(json.dumps(document, allow_nan=False))
+    data = safetensors.save(arrays)
+    (folder / ARRAYS).write_bytes(data)
+    sealed = {**document, "checksum": checksum(document, data)}
+    (folder / STRUCTURE).write_text(json.dumps(sealed, allow_nan=False))
+
+
+def checksum(document: dict[str, Any], data: bytes) -> str:
+    """Of what the JSON says, not of its spacing or line ends."""
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode() + data).hexdigest()
 
 
 def load(folder: str | Path) -> Graph:
     path = Path(folder) / STRUCTURE
     try:
+        require(path.stat().st_size <= LARGEST_STRUCTURE, f"it exceeds {LARGEST_STRUCTURE:,} bytes")
         document = json.loads(path.read_bytes())
         check_format(path, document["version"], FORMAT_VERSION)
-        arrays = safetensors.load_file(path.with_name(ARRAYS))
+        data = path.with_name(ARRAYS).read_bytes()
+        intact = document.pop("checksum", None) == checksum(document, data)
+        require(intact, "it was cut short or edited, and no longer matches its checksum")
+        require(len(document["nodes"]) <= MOST_NODES, f"it has over {MOST_NODES:,} nodes")
+        arrays = safetensors.load(data)
         nodes: list[Node] = []
         for entry in document["nodes"]:
             op = look_up("op", entry["op"], Op.by_name)(**_decode_fields(entry["fields"], arrays))
@@ -59,9 +73,9 @@ def load(folder: str | Path) -> Graph:
         outputs = tuple(nodes[number] for number in document["outputs"])
         shapes = _decode(document["output_shapes"], arrays)
         graph = Graph(tuple(nodes), outputs, shapes, document["metadata"])
-    except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
+        verify(graph)
+    except Exception as error:  # whatever a foreign file makes an op's constructor raise
         raise QCompileError(f"cannot read the graph in {folder}: {error}") from error
-    verify(graph)
     return graph
 
 
@@ -76,7 +90,9 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
             arrays[key] = np.ascontiguousarray(value)
             return {"array": key}
         case Codebook():
-            return {"codebook": _encode((value.pack(), value.shape, value.levels), arrays)}
+            return {"codebook": _encode((value.stream, value.shape, value.levels), arrays)}
+        case Stream():
+            return {"stream": _encode_fields(value, arrays)}
         case Window():
             return {"window": _encode_fields(value, arrays)}
         case tuple():
@@ -98,6 +114,8 @@ def _decode(value: Any, arrays: dict[str, Array]) -> Any:
             return arrays[key]
         case {"codebook": parts}:
             return Codebook.unpack(*_decode(parts, arrays))
+        case {"stream": encoded}:
+            return Stream(**_decode_fields(encoded, arrays))
         case {"window": encoded}:
             return Window(**_decode_fields(encoded, arrays))
         case {"float": text}:

@@ -1,5 +1,6 @@
 """A graph's layers and size, as `inspect` reports them."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from qcompile.ir.types import Bits, index_bits
 
 def describe_layer(node: Node) -> dict[str, Any]:
     assert isinstance(node.op, Convolution)
+    weight = node.op.weight
     return {
         "name": node.name,
         "weight_bits": node.op.weight_bits,
         "activation_bits": _activation_bits(node.input),
         "macs": node.type.pixels * node.type.channels * node.op.fan_in,
-        "weight_bytes": node.op.weight.nbytes,
+        "weight_bytes": weight.nbytes,
+        "weights": prod(weight.shape),
+        "nonzero_weights": int(np.count_nonzero(node.op.values)),
     }
 
 

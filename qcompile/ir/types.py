@@ -16,6 +16,9 @@ Shape: TypeAlias = tuple[int, int, int]
 
 WORD_BITS = 32
 MAX_LEVELS = 256
+MOST_VALUES = 2**29
+"""In one sample of a tensor, or in one layer's weights."""
+LONGEST_SIDE = 2**20
 
 
 class IRError(QCompileError):
@@ -97,6 +100,11 @@ class TensorType:
 
     def __post_init__(self) -> None:
         require(len(self.shape) == 3 and min(self.shape) > 0, f"{self.shape} is not a valid shape")
+        require(
+            max(self.shape[:2]) <= LONGEST_SIDE and prod(self.shape) <= MOST_VALUES,
+            f"{self.shape} is too large: the limits are {LONGEST_SIDE:,} a side "
+            f"and {MOST_VALUES:,} values",
+        )
 
     @property
     def channels(self) -> int:

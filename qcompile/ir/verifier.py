@@ -4,10 +4,13 @@ from qcompile.ir.graph import Graph, Node
 from qcompile.ir.printer import format_graph
 from qcompile.ir.types import IRError, TensorType, channels_last_shape, require
 
+MOST_NODES = 100_000
+
 
 def verify(graph: Graph) -> None:
     """Raise `IRError`, with the offending op marked, unless the graph is well formed."""
     require(graph.inputs and graph.outputs, "a graph needs an input and an output")
+    require(len(graph.nodes) <= MOST_NODES, f"a graph may have at most {MOST_NODES:,} nodes")
     require(len(graph.outputs) == len(graph.output_shapes), "each output needs one shape")
     defined: set[Node] = set()
     for node in graph.nodes:

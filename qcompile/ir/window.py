@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qcompile.ir.types import require
+from qcompile.ir.types import LONGEST_SIDE, require
 
 Padding = tuple[tuple[int, int], tuple[int, int]]
 NO_PADDING: Padding = ((0, 0), (0, 0))
@@ -20,6 +20,8 @@ class Window:
     def __post_init__(self) -> None:
         require(min(*self.size, *self.stride, *self.dilation) > 0, f"{self} is empty")
         require(min(*self.padding[0], *self.padding[1]) >= 0, f"{self} has negative padding")
+        reaches = (self.extent(0), self.extent(1), *self.padding[0], *self.padding[1])
+        require(max(reaches) <= LONGEST_SIDE, f"{self} reaches beyond {LONGEST_SIDE:,} pixels")
 
     @property
     def taps(self) -> int:

@@ -32,6 +32,11 @@ class Training(Protocol):
     steps: int
     steps_per_epoch: int
 
+    @property
+    def samples(self) -> int:
+        """In an epoch, on all ranks together."""
+        ...
+
     def task_loss(self, outputs: Any, targets: Any) -> Tensor: ...
 
     def sample(self, count: int) -> Iterator[tuple[Tensor, Any]]:
@@ -56,6 +61,9 @@ class Method(nn.Module):
     """Whether the first and last layers are quantized too when no `skip` is given."""
     yields_sites: ClassVar[bool] = False
     """Whether it gives way at sites that another method claims."""
+
+    default_base: ClassVar[str | None] = None
+    """The method that it builds on when it is given no other that quantizes."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

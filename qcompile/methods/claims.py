@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from qcompile.errors import QCompileError, unknown_name
+from qcompile.frontend.network import lineage
 from qcompile.methods.base import Claims, Method, Site
 
 OUTER = "@outer"
@@ -53,18 +54,13 @@ def select(globs: Iterable[str], paths: Sequence[str], outer: Sequence[str] = ()
     """The paths that match a glob, or lie inside a module that does."""
     chosen: set[str] = set()
     for glob in globs:
-        matches = [path for path in paths if any(fnmatchcase(p, glob) for p in _lineage(path))]
+        matches = [path for path in paths if any(fnmatchcase(p, glob) for p in lineage(path))]
         if glob == OUTER:
             matches = list(outer)
         elif not matches:
-            raise unknown_name("layer", glob, {p for path in paths for p in _lineage(path)})
+            raise unknown_name("layer", glob, {p for path in paths for p in lineage(path)})
         chosen.update(matches)
     return [path for path in paths if path in chosen]
-
-
-def _lineage(path: str) -> list[str]:
-    parts = path.split(".")
-    return [".".join(parts[: end + 1]) for end in range(len(parts))]
 
 
 def _nothing_left(method: Method, others: set[str]) -> QCompileError:

@@ -17,6 +17,7 @@ from qcompile.quantizers.binary import SignWeights
 from qcompile.quantizers.scores import Projection, ScoredParameter
 
 BIAS_SPREAD = 0.1
+DEFAULT_RISES = 200
 
 
 class _EveryParameter(QuantizingMethod):
@@ -72,14 +73,18 @@ class _Scored(_EveryParameter):
 
 
 class _Annealed(_Scored):
-    """Beta grows by `rho` every `every` steps, up to `beta_max`."""
+    """Beta grows by `rho` every `every` steps, up to `beta_max`.
+
+    By default it grows 200 times in a run, so that a run of any length ends with hard values.
+    """
 
     rho: Annotated[float, Field(ge=1)] = 1.2
-    every: Annotated[int, Field(ge=1)] = 100
+    every: Annotated[int, Field(ge=0)] = 0
     beta_max: Annotated[float, Field(ge=1)] = 1e4
 
     def before_step(self, training: Training) -> None:
-        growth = torch.tensor(self.rho, dtype=torch.float64) ** (training.step // self.every)
+        rises = training.step // (self.every or training.steps / DEFAULT_RISES)
+        growth = torch.tensor(self.rho, dtype=torch.float64) ** rises
         for _, quantizer in self.quantized():
             quantizer.beta = min(float(growth), self.beta_max)
 

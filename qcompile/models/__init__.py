@@ -7,6 +7,7 @@ from torch import nn
 from qcompile.models.bireal import birealnet18, birealnet34
 from qcompile.models.plain import alexnet, cnn, lenet5, lenet300, vgg16, vgg_small
 from qcompile.models.resnet import RESNETS, resnet18, resnet20, resnet34, resnet50, resnet101
+from qcompile.models.retinanet import retinanet18, retinanet34, retinanet50
 
 MODELS: dict[str, Callable[..., nn.Module]] = {
     "cnn": cnn,
@@ -18,6 +19,9 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "birealnet18": birealnet18,
     "birealnet34": birealnet34,
     **RESNETS,
+    "retinanet18": retinanet18,
+    "retinanet34": retinanet34,
+    "retinanet50": retinanet50,
 }
 
 __all__ = [
@@ -33,6 +37,9 @@ __all__ = [
     "resnet34",
     "resnet50",
     "resnet101",
+    "retinanet18",
+    "retinanet34",
+    "retinanet50",
     "vgg16",
     "vgg_small",
 ]

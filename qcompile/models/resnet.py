@@ -79,22 +79,36 @@ class ResNet(nn.Module):
             self.add_module(f"layer{level + 1}", nn.Sequential(*blocks))
         self.fc = nn.Linear(channels, classes)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def stages(self, x: Tensor) -> list[Tensor]:
+        """The output of each resolution's last block."""
         x = relu(self.bn1(self.conv1(x)))
-        if not self.small:
-            x = max_pool2d(x, 3, 2, 1)
+        maps = [x if self.small else max_pool2d(x, 3, 2, 1)]
         for level in range(self.depth):
-            x = self.get_submodule(f"layer{level + 1}")(x)
-        return self.fc(x.mean((2, 3)))
+            maps.append(self.get_submodule(f"layer{level + 1}")(maps[-1]))
+        return maps[1:]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc(self.stages(x)[-1].mean((2, 3)))
 
 
-resnet20 = partial(ResNet, BasicBlock, (3, 3, 3), shape=CIFAR, classes=10, width=16)
+def resnet20(
+    shape: Shape = CIFAR, classes: int = 10, width: int = 16, shortcuts: bool = True
+) -> ResNet:
+    return ResNet(BasicBlock, (3, 3, 3), shape, classes, width, shortcuts)
+
+
 resnet18 = partial(ResNet, BasicBlock, (2, 2, 2, 2))
 resnet34 = partial(ResNet, BasicBlock, (3, 4, 6, 3))
 resnet50 = partial(ResNet, Bottleneck, (3, 4, 6, 3))
 resnet101 = partial(ResNet, Bottleneck, (3, 4, 23, 3))
 
-_BY_DEPTH = {20: resnet20, 18: resnet18, 34: resnet34, 50: resnet50, 101: resnet101}
+_BY_DEPTH: dict[int, Callable[..., ResNet]] = {
+    20: resnet20,
+    18: resnet18,
+    34: resnet34,
+    50: resnet50,
+    101: resnet101,
+}
 RESNETS: dict[str, Callable[..., nn.Module]] = {
     **{f"resnet{depth}": model for depth, model in _BY_DEPTH.items()},
     **{f"plain{depth}": partial(model, shortcuts=False) for depth, model in _BY_DEPTH.items()},

@@ -1,6 +1,7 @@
 """Quantizers: modules that each own one tensor's latent parameters."""
 
 from qcompile.quantizers.base import (
+    Accumulator,
     ActivationQuantizer,
     Quantized,
     WeightQuantizer,
@@ -12,6 +13,7 @@ from qcompile.quantizers.calibration import calibrate
 from qcompile.quantizers.layer import QuantizedLayer
 
 __all__ = [
+    "Accumulator",
     "ActivationQuantizer",
     "Quantized",
     "QuantizedLayer",

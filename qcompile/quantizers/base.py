@@ -74,6 +74,14 @@ class ActivationQuantizer(nn.Module):
         return self.quantize(torch.as_tensor(values, dtype=torch.float32, device=self.seen.device))
 
 
+class Accumulator(nn.Module):
+    """Changes a layer's integer sums before they are scaled."""
+
+    def freeze(self, sums: Node, path: str) -> Node:
+        """The same in the IR, for the layer at `path`."""
+        raise NotImplementedError
+
+
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, soft: Tensor, hard: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from qcompile.frontend.geometry import Geometry
 from qcompile.frontend.value import Value, to_array
 from qcompile.ir import Codebook, Node, ops
 from qcompile.quantizers.base import (
+    Accumulator,
     ActivationQuantizer,
     Quantized,
     WeightQuantizer,
@@ -25,12 +26,15 @@ class QuantizedLayer(nn.Module):
     bias_quantizer: WeightQuantizer | None
     input_quantizer: ActivationQuantizer | None
 
-    def __init__(self, layer: Any) -> None:
+    accumulator: Accumulator | None
+
+    def __init__(self, layer: Any, path: str = "") -> None:
         super().__init__()
+        self.path = path  # where it was made; a pass's copies of it keep this
         self.geometry = Geometry.of(layer)
         self.weight: Tensor = layer.weight
         self.bias: Tensor | None = layer.bias
-        self.weight_quantizer = self.bias_quantizer = self.input_quantizer = None
+        self.weight_quantizer = self.bias_quantizer = self.input_quantizer = self.accumulator = None
 
     @property
     def in_channels(self) -> int:
@@ -40,11 +44,12 @@ class QuantizedLayer(nn.Module):
         weight = self._weight()
         activation = self.input_quantizer(x) if self.input_quantizer else Quantized(x, 1.0, ())
         scale, bias = self._scale(weight, activation), self._bias()
-        if self.training:
+        if self.training and not self.accumulator:
             return self.geometry.apply(activation.values, weight.values * scale, bias)
         # Scaling after the sum keeps the sum exact, as it is in the compiled module.
         sums = self.geometry.apply(activation.values, weight.values)
-        scaled = sums * per_channel(scale, sums)
+        sums = self.accumulator(sums) if self.accumulator else sums
+        scaled = sums * per_channel(scale, sums).to(sums.dtype)
         return scaled if bias is None else scaled + per_channel(bias, sums)
 
     def freeze(self, x: Value) -> Node:
@@ -63,7 +68,10 @@ class QuantizedLayer(nn.Module):
             to_array(self._scale(weight, activation)),
             0 if bias is None else to_array(bias),
         )
-        return ops.Affine(scale, shift)(self.geometry.op(stored)(node))
+        sums = self.geometry.op(stored)(node)
+        return ops.Affine(scale, shift)(
+            self.accumulator.freeze(sums, self.path) if self.accumulator else sums
+        )
 
     def _weight(self) -> Quantized:
         if self.weight_quantizer is None:

@@ -1,5 +1,6 @@
 """Training batches that depend on the seed and the step alone, so that any step can be resumed."""
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,11 +10,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from qcompile.data import Preprocess, Split
-from qcompile.data.base import Augmentation, flipped
+from qcompile.data.base import Augmentation
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
+from qcompile.training.ranks import Ranks
 
-_ORDER, _STEP, _SAMPLE = range(3)  # separate random streams
+_ORDER, _STEP, _SAMPLE, _TORCH = range(4)  # separate random streams
 
 
 class Batches(Dataset[Any]):
@@ -24,11 +26,14 @@ class Batches(Dataset[Any]):
         augment: Sequence[Augmentation],
         size: int,
         seed: int,
+        ranks: Ranks,
     ) -> None:
         if len(split) < 2:
             raise QCompileError(f"cannot train on {len(split)} samples")
         self.split, self.preprocess, self.augment, self.seed = split, preprocess, augment, seed
-        self.size = min(size, len(split))
+        self.size, self.ranks = min(size, len(split)), ranks
+        if ranks.count > 1 and self.size < 2 * ranks.count:
+            raise QCompileError(f"{ranks.count} ranks cannot share a batch of {self.size}")
         self.per_epoch = len(split) // self.size  # a short last batch would upset BatchNorm
         self._shuffled = -1, np.arange(0)
 
@@ -39,22 +44,28 @@ class Batches(Dataset[Any]):
             self._shuffled = epoch, self._random(_ORDER, epoch).permutation(len(self.split))
         indices = self._shuffled[1][position * self.size :][: self.size]
         try:
-            return self._load(indices, self._random(_STEP, step))
+            rank, count = self.ranks.rank, self.ranks.count
+            return self._load(indices[rank::count], self._random(_STEP, step * count + rank))
         except QCompileError as error:
             return error
 
     def stream(self, steps: range, workers: int) -> Iterator[tuple[Tensor, Tensor]]:
-        # Its own generator, or starting the loader would draw from the one that dropout uses.
-        loader = DataLoader(
-            self, None, sampler=steps, num_workers=workers, generator=torch.Generator()
-        )
+        """This rank's share of each step's batch."""
+        loader = DataLoader(self, None, sampler=steps, num_workers=workers, worker_init_fn=_shield)
         for batch in loader:
             if isinstance(batch, QCompileError):
                 raise batch
             yield batch[0], batch[1]
 
+    def seed_torch(self, step: int) -> None:
+        """Seed what dropout and the like draw from."""
+        seed = int(self._random(_TORCH, step * self.ranks.count + self.ranks.rank).integers(2**63))
+        torch.default_generator.manual_seed(seed)
+        if self.ranks.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
     def sample(self, count: int, step: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Up to an epoch of batches, drawn apart from those that the steps use."""
+        """Up to an epoch of batches, drawn apart from the steps' and alike on every rank."""
         random = self._random(_SAMPLE, step)
         order = random.permutation(len(self.split))
         for position in range(min(count, self.per_epoch)):
@@ -66,8 +77,13 @@ class Batches(Dataset[Any]):
             torch.default_generator.manual_seed(int(random.integers(2**63)))
             samples, labels = self.split.load(indices, random if "crop" in self.augment else None)
         if "flip" in self.augment:
-            samples = flipped(samples, random)
+            self.split.flip(samples, labels, random.random(len(samples)) < 0.5)
         return torch.from_numpy(self.preprocess(samples)), torch.from_numpy(labels)
 
     def _random(self, stream: int, index: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, stream, index])
+
+
+def _shield(worker: int) -> None:
+    """A signal to the whole job must not kill a worker before the trainer has saved."""
+    os.setpgrp()

@@ -27,6 +27,10 @@ class Initial:
     preprocess: Preprocess | None = None  # what the weights were trained with, where that is known
     shape: tuple[int, ...] | None = None
 
+    @property
+    def is_run(self) -> bool:
+        return Path(self.source).expanduser().is_dir()
+
     def load_into(self, module: nn.Module) -> set[str]:
         """Copy the tensors whose names and shapes match, and return their names."""
         own = module.state_dict()

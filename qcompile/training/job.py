@@ -4,7 +4,6 @@ import logging
 import re
 from dataclasses import asdict, replace
 from importlib.metadata import version
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from safetensors.torch import save
 
 from qcompile import ir
-from qcompile.data import Data, Preprocess, load_data
+from qcompile.data import Data, Preprocess, holds_boxes, load_data
 from qcompile.errors import QCompileError
 from qcompile.evaluation import score
 from qcompile.files import staged
@@ -22,21 +21,31 @@ from qcompile.runs import Run
 from qcompile.training.batches import Batches
 from qcompile.training.initial import Initial, read_initial
 from qcompile.training.networks import make_network
+from qcompile.training.ranks import Ranks, join_ranks
 from qcompile.training.recipe import Recipe
 from qcompile.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-MAY_CHANGE_ON_RESUME = {"device", "workers", "data", "test"}
+MAY_CHANGE_ON_RESUME = {"device", "workers", "data", "test", "checkpoint_minutes"}
 
 
 def train(recipe: Recipe, out: str | Path | None = None, resume: bool = False) -> Run:
     """Train, freeze and save. With `resume`, continue the run at `out` if it has begun."""
-    run = Run(Path(out)) if out else Run.unused(_default_name(recipe))
+    with join_ranks(recipe.device) as ranks:
+        if not ranks.leads:
+            logging.getLogger("qcompile").setLevel(logging.ERROR)
+        run = ranks.leaders(Run(Path(out)) if out else Run.unused(_default_name(recipe)))
+        _train(recipe, run, resume, ranks)
+        ranks.mean(0)  # none returns before the leader has written the run
+    return run
+
+
+def _train(recipe: Recipe, run: Run, resume: bool, ranks: Ranks) -> None:
     if resume and run.exists():
         _check_same_recipe(run, recipe)
         if "results" in run.record():
-            return run
+            return
     elif run.folder.exists() and (run.folder.is_file() or any(run.folder.iterdir())):
         hint = "add --resume to continue it, or " if run.exists() else ""
         raise QCompileError(f"{run.folder} already exists; {hint}choose another --out")
@@ -46,9 +55,8 @@ def train(recipe: Recipe, out: str | Path | None = None, resume: bool = False) -
     preprocess = _choose_preprocess(recipe, data, initial)
     torch.manual_seed(recipe.seed)
     net = make_network(recipe, data.train.shape, len(data.classes), initial)
-    _check_classes(net, data)
     augment = data.augment if recipe.augment is None else recipe.augment
-    batches = Batches(data.train, preprocess, augment, recipe.batch_size, recipe.seed)
+    batches = Batches(data.train, preprocess, augment, recipe.batch_size, recipe.seed, ranks)
     trainer = Trainer(net, recipe, data, batches, run)
 
     metadata = {"preprocess": asdict(preprocess), "classes": list(data.classes)}
@@ -61,19 +69,27 @@ def train(recipe: Recipe, out: str | Path | None = None, resume: bool = False) -
     }
     if run.exists():
         _check_same_data(run, record)
-    run.write_record(record)
-    run.mark_latest()
+    ranks.mean(0)  # the leader writes nothing until every rank has looked at the folder
+    if ranks.leads:
+        run.write_record(record)
+        run.mark_latest()
     log.info(
         "training %s with %s for %d steps", recipe.model, " + ".join(recipe.method), trainer.steps
     )
     trainer.fit()
 
-    graph = replace(freeze(net), metadata=metadata)
+    graph = freeze(net)
+    if not ranks.leads:
+        return
+    graph = replace(graph, metadata={**graph.metadata, **metadata})
     _save_model(run, net, graph)
     splits = {"validation": data.validation, "test": data.test if recipe.test else None}
-    results = {name: score(graph, split, preprocess) for name, split in splits.items() if split}
+    results = {
+        name: score(graph, split, preprocess, trainer.detector)
+        for name, split in splits.items()
+        if split
+    }
     run.write_record({**record, "results": results})
-    return run
 
 
 def _load_data(recipe: Recipe, initial: Initial | None) -> Data:
@@ -82,7 +98,7 @@ def _load_data(recipe: Recipe, initial: Initial | None) -> Data:
     if recipe.image_size:
         channels = initial.shape[0] if initial and initial.shape else 0
         shape = (channels, recipe.image_size[0], recipe.image_size[-1])
-    elif initial and initial.preprocess:
+    elif initial and initial.preprocess and (initial.is_run or not holds_boxes(recipe.data)):
         shape, centre = initial.shape, initial.preprocess.centre
     data = load_data(recipe.data, shape, centre)
     if recipe.image_size and shape and data.train.shape[1:] != shape[1:]:
@@ -104,15 +120,6 @@ def _choose_preprocess(recipe: Recipe, data: Data, initial: Initial | None) -> P
         inherited = Preprocess.measure(data)
     mean, std = tuple(recipe.mean or inherited.mean), tuple(recipe.std or inherited.std)
     return Preprocess(mean, std, data.centre)
-
-
-@torch.no_grad()
-def _check_classes(net: Network, data: Data) -> None:
-    scores = prod(freeze(net).output_shapes[0])
-    if scores < len(data.classes):
-        raise QCompileError(
-            f"the model gives {scores} scores, but the data has {len(data.classes)} classes"
-        )
 
 
 def _check_same_recipe(run: Run, recipe: Recipe) -> None:

@@ -1,7 +1,7 @@
 """One training step, with every method's hooks in their places."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from torch.nn import functional
 from qcompile.errors import QCompileError
 from qcompile.frontend.network import Network
 from qcompile.methods.base import Closure, Method
+from qcompile.training.ranks import Ranks
 
 
 def plain_update(optimizer: optim.Optimizer, closure: Closure) -> Tensor:
@@ -32,6 +33,14 @@ class Loop:
     criterion: Callable[[Any, Any], Tensor] = functional.cross_entropy
     autocast: torch.dtype | None = None
     step: int = 0
+    ranks: Ranks = field(default_factory=lambda: Ranks(torch.device("cpu")))
+
+    def __post_init__(self) -> None:
+        self._objective = self.ranks.averaging_gradients(_Objective(self))
+
+    @property
+    def samples(self) -> int:
+        return self.steps_per_epoch * self._batch_size * self.ranks.count
 
     @property
     def methods(self) -> list[Method]:
@@ -40,11 +49,13 @@ class Loop:
     def advance(self, inputs: Tensor, targets: Any) -> float:
         """Take one step, and return the task's loss before it."""
         self.net.train()
+        self._batch_size = len(inputs)
         for method in self.methods:
             method.before_step(self)
         rule = next(filter(None, (method.update_rule() for method in self.methods)), plain_update)
         loss = float(rule(self.optimizer, lambda: self._backpropagate(inputs, targets)))
         self.step += 1
+        self.ranks.share_buffers(self.net)  # so that every rank's hooks decide alike
         for method in self.methods:
             method.after_step(self)
         if self.ends_epoch:
@@ -78,12 +89,25 @@ class Loop:
     def _backpropagate(self, inputs: Tensor, targets: Any) -> Tensor:
         self.optimizer.zero_grad()
         with torch.autocast(inputs.device.type, self.autocast, enabled=self.autocast is not None):
-            outputs = self.net(inputs)
-            loss = self.task_loss(outputs, targets)
-            total = loss + sum(m.loss(self, inputs, outputs, targets) for m in self.methods)
+            loss, total = self._objective(inputs, targets)
         if not total.isfinite():
             raise QCompileError(
                 f"the loss is {total.item()} at step {self.step + 1}; try a lower lr"
             )
         total.backward()
-        return loss.detach()
+        return loss
+
+
+class _Objective(nn.Module):
+    """The task's loss and the whole loss, as one module so that DDP sees every parameter used."""
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__()
+        self.net, self.loop = loop.net, loop
+
+    def forward(self, inputs: Tensor, targets: Any) -> tuple[Tensor, Tensor]:
+        loop, outputs = self.loop, self.net(inputs)
+        loss = loop.task_loss(outputs, targets)
+        return loss.detach(), loss + sum(
+            m.loss(loop, inputs, outputs, targets) for m in loop.methods
+        )

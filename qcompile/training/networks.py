@@ -1,5 +1,6 @@
 """Makes the network that a recipe describes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -23,6 +24,8 @@ def make_network(
     )
     if not isinstance(model, nn.Module):
         raise QCompileError(f"model {recipe.model} gave {type(model).__name__}, not an nn.Module")
+    if initial and callable(adapt := getattr(model, "adapt_weights", None)):
+        initial = replace(initial, tensors=adapt(initial.tensors))
     # Weights load before `prepare`, since quantizers start from them; quantizers' state after.
     loaded = initial.load_into(model) if initial else set()
     passes = [specs.create("training pass", spec, {}) for spec in recipe.passes]

@@ -14,6 +14,7 @@ _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | Non
 Count = Annotated[int, Field(ge=0)]
 PositiveCount = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
+Sides = Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(min_length=1, max_length=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -28,7 +29,7 @@ class Recipe(BaseModel):
     seed: Count = 0
 
     data: str = "digits"
-    image_size: Annotated[list[PositiveCount] | None, _OneOrMore, Field(max_length=2)] = None
+    image_size: Annotated[Sides | None, _OneOrMore] = None
     mean: Annotated[list[float] | None, _OneOrMore] = None
     std: Annotated[list[Positive] | None, _OneOrMore] = None
     augment: Annotated[list[Augmentation] | None, _OneOrMore] = None
@@ -52,6 +53,7 @@ class Recipe(BaseModel):
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     workers: Count = 0
+    checkpoint_minutes: Positive = 10
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> "Recipe":

@@ -1,51 +1,41 @@
 """Runs a loop to its end: schedule, validation, checkpoints and interruption."""
 
 import copy
-import json
 import logging
-import pickle
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from qcompile.data import Data
-from qcompile.errors import QCompileError, check_format
+from qcompile.detection import Detector
+from qcompile.errors import QCompileError
 from qcompile.evaluation import score
-from qcompile.files import staged
+from qcompile.frontend.freezer import freeze
 from qcompile.frontend.network import Network
 from qcompile.ir import Array
 from qcompile.quantizers import calibrate
 from qcompile.runs import Run
 from qcompile.training.batches import Batches
+from qcompile.training.checkpoints import load_checkpoint, save_checkpoint
+from qcompile.training.history import History
 from qcompile.training.loop import Loop
 from qcompile.training.networks import load_network
 from qcompile.training.optimizers import make_optimizer, set_learning_rate
-from qcompile.training.progress import format_metrics, progress_bar
+from qcompile.training.progress import Display, LiveDisplay
 from qcompile.training.recipe import Recipe
+from qcompile.training.tasks import choose_loss
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_VERSION = 1
 CALIBRATION_BATCHES = 16
 DEFAULT_EPOCHS, DEFAULT_LEAST_STEPS = 8, 400
-
-
-@dataclass
-class History:
-    """What a checkpoint must hold besides the network and the optimizer."""
-
-    epochs: list[dict[str, float]] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)  # of the epoch under way
-    best_score: float = -1.0
-    best_state: dict[str, Any] | None = None
 
 
 class Trainer(Loop):
@@ -53,8 +43,9 @@ class Trainer(Loop):
         self, net: Network, recipe: Recipe, data: Data, batches: Batches, run: Run
     ) -> None:
         self.recipe, self.batches, self.run, self.validation = recipe, batches, run, data.validation
-        self.device = _choose_device(recipe.device)
-        self.history = History()
+        self.device, self.history = batches.ranks.device, History()
+        graph = freeze(net)
+        self.detector = Detector.stored_in(graph.metadata)
         net.to(self.device)
         on_gpu = self.device.type == "cuda" and torch.cuda.is_bf16_supported()
         mixed = recipe.precision == "bfloat16" or (recipe.precision == "auto" and on_gpu)
@@ -63,13 +54,9 @@ class Trainer(Loop):
             make_optimizer(net, recipe),
             _total_steps(recipe, batches.per_epoch),
             batches.per_epoch,
+            criterion=choose_loss(graph, data, recipe),
             autocast=torch.bfloat16 if mixed else None,
-        )
-
-    def task_loss(self, outputs: Any, targets: Any) -> Tensor:
-        logits = tree_leaves(outputs)[0].flatten(1)
-        return functional.cross_entropy(
-            logits, targets, label_smoothing=self.recipe.label_smoothing
+            ranks=batches.ranks,
         )
 
     def sample(self, count: int) -> Iterator[tuple[Tensor, Any]]:
@@ -82,76 +69,86 @@ class Trainer(Loop):
         """Train from the run's checkpoint, if it has one, and leave the network ready to freeze."""
         if self.run.checkpoint_file.exists():
             self._restore()
+        else:
+            self.history.sign_flips(self.net)
         if not self.steps:
             calibrate(self.net, (inputs for inputs, _ in self.sample(CALIBRATION_BATCHES)))
-        remaining = self.batches.stream(range(self.step, self.steps), self.recipe.workers)
-        with _deferred_signals() as received, progress_bar(self.step, self.steps) as show:
-            for batch in remaining:
-                set_learning_rate(self.optimizer, self.recipe, self.step, self.steps)
-                self.history.losses.append(self.advance(*self._to_device(batch)))
-                show(self.history.losses[-1])
-                if self.ends_epoch:
-                    self._end_epoch()
-                if self.ends_epoch or received:
-                    self._save()
-                if received:
-                    log.info(
-                        "saved step %d; continue with --resume --out %s", self.step, self.run.folder
-                    )
-                    raise KeyboardInterrupt
+        display = LiveDisplay(self.run, self.step, self.steps) if self.ranks.leads else Display()
+        with _deferred_signals() as received, display:
+            self._take_steps(display, received)
         if self.history.best_state:
             self.net.load_state_dict(self.history.best_state)
         self.finish()
 
-    @torch.no_grad()
-    def predict(self, samples: Array) -> Array:
-        outputs = self.net.eval()(self._arrange(torch.from_numpy(samples)))
-        return tree_leaves(outputs)[0].cpu().numpy()
+    def _take_steps(self, display: Display, signals: list[int]) -> None:
+        saved_at = time.monotonic()
+        for batch in self.batches.stream(range(self.step, self.steps), self.recipe.workers):
+            set_learning_rate(self.optimizer, self.recipe, self.step, self.steps)
+            self.batches.seed_torch(self.step)
+            loss, stopping = self.ranks.mean(self.advance(*self._to_device(batch)), len(signals))
+            self.history.losses.append(loss)
+            display.show_step(self.step, loss)
+            if self.ends_epoch:
+                display.show_epoch(self._end_epoch())
+            overdue = time.monotonic() - saved_at > 60 * self.recipe.checkpoint_minutes
+            if self.ranks.leads and (self.ends_epoch or stopping or overdue):
+                self._save()
+                saved_at = time.monotonic()
+            if stopping:
+                log.info(
+                    "saved step %d; continue with --resume --out %s", self.step, self.run.folder
+                )
+                raise KeyboardInterrupt
 
-    def _end_epoch(self) -> None:
+    @torch.no_grad()
+    def predict(self, samples: Array) -> tuple[Array, ...]:
+        outputs = self.net.eval()(self._arrange(torch.from_numpy(samples)))
+        return tuple(output.cpu().numpy() for output in tree_leaves(outputs))
+
+    def _end_epoch(self) -> dict[str, float]:
+        self._check_finite()
         history = self.history
         loss = sum(history.losses) / len(history.losses)
-        row = {"epoch": len(history.epochs) + 1, "step": self.step, "loss": loss, **self.metrics()}
+        row = {"epoch": len(history.epochs) + 1, "step": self.step, "loss": loss}
+        row |= history.sign_flips(self.net) | self.metrics()
         if self.validation:
-            metrics = score(self.predict, self.validation, self.batches.preprocess)
+            metrics = score(self.predict, self.validation, self.batches.preprocess, self.detector)
             row |= {f"validation/{key}": value for key, value in metrics.items()}
-            if self.recipe.keep_best and metrics["top1"] >= history.best_score:
-                history.best_score = metrics["top1"]
+            headline = next(iter(metrics.values()))
+            if self.recipe.keep_best and headline >= history.best_score:
+                history.best_score = headline
                 history.best_state = copy.deepcopy(self.net.state_dict())
         history.epochs.append(row)
+        history.add_histograms(self.net)
         history.losses.clear()
-        log.info(format_metrics(row))
+        return row
+
+    def _check_finite(self) -> None:
+        """A step with a finite loss can still ruin the weights, which must then not be saved."""
+        for name, parameter in self.net.named_parameters():
+            if not parameter.isfinite().all():
+                raise QCompileError(f"{name} is not finite after step {self.step}; try a lower lr")
 
     def _save(self) -> None:
-        checkpoint = {
-            "version": CHECKPOINT_VERSION,
-            "step": self.step,
+        self._check_finite()
+        state = {
+            "step": self.step,  # which settles the schedule, the data order and every random draw
             "net": self.net.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "history": vars(self.history),
-            "random": torch.get_rng_state(),
-            "cuda_random": torch.cuda.get_rng_state(self.device)
-            if self.device.type == "cuda"
-            else None,
         }
-        with staged(self.run.checkpoint_file) as draft, draft.open("wb") as file:
-            torch.save(checkpoint, file)
-        with staged(self.run.metrics_file) as draft:
-            draft.write_text("".join(json.dumps(row) + "\n" for row in self.history.epochs))
+        save_checkpoint(state, self.run.checkpoint_file)
+        self.history.write(self.run)
 
     def _restore(self) -> None:
         path = self.run.checkpoint_file
+        state = load_checkpoint(path)
         try:
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-            check_format(path, checkpoint["version"], CHECKPOINT_VERSION)
-            self.net.load_state_dict(checkpoint["net"])
-        except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise QCompileError(f"cannot resume from {path}: {error}") from error
-        self.optimizer.load_state_dict(checkpoint["optimizer"])
-        self.step, self.history = checkpoint["step"], History(**checkpoint["history"])
-        torch.set_rng_state(checkpoint["random"])
-        if self.device.type == "cuda" and checkpoint["cuda_random"] is not None:
-            torch.cuda.set_rng_state(checkpoint["cuda_random"], self.device)
+            self.net.load_state_dict(state["net"])
+            self.optimizer.load_state_dict(state["optimizer"])
+            self.step, self.history = state["step"], History(**state["history"])
+        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+            raise QCompileError(f"{path} does not belong to this run: {error}") from error
         log.info("resuming at step %d of %d", self.step, self.steps)
 
     def _to_device(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -167,15 +164,6 @@ def _total_steps(recipe: Recipe, per_epoch: int) -> int:
         return recipe.steps
     default = max(DEFAULT_EPOCHS, -(-DEFAULT_LEAST_STEPS // per_epoch))
     return (default if recipe.epochs is None else recipe.epochs) * per_epoch
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.zeros(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise QCompileError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from None
 
 
 @contextmanager

@@ -38,16 +38,23 @@ typedef enum { QC_FLOAT32, QC_INT32, QC_INT16, QC_INT8, QC_WORDS, QC_NIBBLES } q
 
 /* A layer's weights are stored as [output][tap][input], and unpacked for its kernel as
    [block][tap][step][plane][lane][unit]: `width` outputs to a block, `unit` inputs to a step. In
-   the two bit forms, a unit is the bits of one word or byte. */
+   the two bit forms, a unit is the bits of one word or byte.
+
+   Quantized weights are a stream of entries: an index of `bits` bits and, above it, a gap of
+   `gap_bits` bits that counts the `common` indices before it. */
 typedef struct {
-  const void *stored;    /* floats, or else indices of `bits` bits into `table` */
+  const void *stored;    /* floats, or else a stream of indices into `table` */
   const int16_t *table;  /* a level; in the bit forms, one bit for each plane */
   const int32_t *starts; /* each block's first step; NULL unless the layer has groups */
   size_t offset;         /* of the result, in the unpacked weights */
   qc_weight_form form;
-  int32_t bits, table_stride; /* the stride is 0 if all outputs share the table */
+  int32_t bits, gap_bits, common;
+  int32_t table_stride; /* 0 if all outputs share the table */
   int32_t outputs, outputs_per_group, taps, inputs;
   int32_t width, unit, steps, planes;
+  /* If not 0, the bytes in a step. The weights are then followed by a row of 1 + taps * steps
+     int32 for each block: how many of its steps are not all zero, and their numbers. */
+  int32_t listed_step_bytes;
 } qc_layer;
 
 struct qc_model {

@@ -1,10 +1,33 @@
 #include "unpack.h"
 
-/* An index may straddle two bytes; the stored stream ends with a spare one. */
-static int stored_index(const qc_layer *layer, uint64_t position) {
-  uint64_t bit = position * (uint64_t)layer->bits;
-  const uint8_t *bytes = (const uint8_t *)layer->stored + bit / 8;
-  return (bytes[0] | bytes[1] << 8) >> bit % 8 & ((1 << layer->bits) - 1);
+#include <string.h>
+
+typedef struct {
+  uint64_t bit;
+  uint32_t left; /* indices that the current entry has yet to give */
+  uint32_t index;
+} reader;
+
+/* An entry may straddle four bytes; the stream ends with three spare ones. */
+static uint32_t next_index(const qc_layer *layer, reader *from) {
+  if (from->left == 0) {
+    uint32_t entry;
+    memcpy(&entry, (const uint8_t *)layer->stored + from->bit / 8, sizeof entry);
+    entry >>= from->bit % 8;
+    from->bit += (uint64_t)(layer->bits + layer->gap_bits);
+    from->index = entry & ((1u << layer->bits) - 1);
+    from->left = 1 + (entry >> layer->bits & ((1u << layer->gap_bits) - 1));
+  }
+  return --from->left ? (uint32_t)layer->common : from->index;
+}
+
+static void list_steps(const qc_layer *layer, uint8_t *weights) {
+  int blocks = (layer->outputs + layer->width - 1) / layer->width, steps = layer->taps * layer->steps;
+  size_t size = (size_t)layer->listed_step_bytes;
+  int32_t *row = (void *)(weights + (size_t)blocks * (size_t)steps * size);
+  for (int block = 0; block < blocks; block++, row += 1 + steps)
+    for (int step = 0; step < steps; step++, weights += size)
+      if (weights[0] || memcmp(weights, weights + 1, size - 1)) row[++row[0]] = step;
 }
 
 /* `cell` counts units, and `slot` is the place within that unit. */
@@ -30,6 +53,7 @@ void qc_unpack(const qc_layer *description, uint8_t *weights) {
   void *result = weights + layer->offset;
   size_t cells_per_step = (size_t)layer->planes * (size_t)layer->width;
   uint64_t position = 0;
+  reader stream = {0};
   for (int output = 0; output < layer->outputs; output++) {
     int block = output / layer->width, lane = output % layer->width;
     int first = output / layer->outputs_per_group * layer->inputs;
@@ -40,7 +64,7 @@ void qc_unpack(const qc_layer *description, uint8_t *weights) {
       for (int input = 0, slot = first % layer->unit; input < layer->inputs; input++, position++) {
         if (layer->table)
           put(layer, result, cell, slot,
-              layer->table[output * layer->table_stride + stored_index(layer, position)]);
+              layer->table[output * layer->table_stride + (int)next_index(layer, &stream)]);
         else ((float *)result)[cell] = ((const float *)layer->stored)[position];
         if (++slot == layer->unit) {
           slot = 0;
@@ -49,4 +73,5 @@ void qc_unpack(const qc_layer *description, uint8_t *weights) {
       }
     }
   }
+  if (layer->listed_step_bytes) list_steps(layer, result);
 }

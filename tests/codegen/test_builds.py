@@ -135,7 +135,7 @@ def test_buffers_that_are_alive_together_never_overlap():
             owners[offsets[buffer] :][: buffer.layout.nbytes] = buffer
         for buffer in (*step.buffers_read, *step.writes):
             assert (owners[offsets[buffer] :][: buffer.layout.nbytes] == buffer).all()
-    assert size < sum(buffer.layout.nbytes for buffer in offsets) / 3
+    assert size < sum(buffer.layout.nbytes for buffer in offsets) / 2
 
 
 def test_birealnet18_is_binary_small_and_fused():

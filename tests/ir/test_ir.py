@@ -123,9 +123,9 @@ def test_planes_are_few():
 def test_codebooks_pack_at_their_width(bits, rows):
     indices = np.random.default_rng(0).integers(0, 2**bits, (3, 1, 1, 7), np.uint8)
     codebook = Codebook(indices, np.arange(2**bits) * np.arange(1, rows + 1)[:, None])
-    assert len(codebook.pack()) == -(-21 * bits // 8)
+    assert len(codebook.stream.data) == -(-21 * bits // 8)
     assert (
-        Codebook.unpack(codebook.pack(), indices.shape, codebook.levels).values == codebook.values
+        Codebook.unpack(codebook.stream, indices.shape, codebook.levels).values == codebook.values
     ).all()
 
 

@@ -89,7 +89,7 @@ def test_qil_maps_its_interval_and_learns_it():
 
 
 def test_lqnet_finds_the_basis_that_made_the_data():
-    vectors = torch.tensor([[0.1, 0.5], [0.3, 0.4]])
+    vectors = torch.tensor([[0.1, 0.5], [0.2, 0.4]])
     weight = vectors @ (torch.randint(2, (2, 400)) * 2.0 - 1)
     quantizer = basis.BasisWeights(weight, 2)
     assert_close(quantizer.basis.vectors.sort().values, vectors, atol=1e-3, rtol=0)

@@ -74,7 +74,7 @@ static void pads(void) {
 
 static void unpacks(void) {
   /* Two filters of three inputs, as 3-bit indices: 1 2 7 and 0 5 3. */
-  const uint8_t stored[] = {0xD1, 0xD1, 0x01, 0};
+  const uint8_t stored[] = {0xD1, 0xD1, 0x01, 0, 0, 0};
   const int16_t table[] = {0, 1, 2, 3, 4, 5, 6, -7};
   qc_layer layer = {.stored = stored, .table = table, .form = QC_INT8, .bits = 3, .outputs = 2,
                     .outputs_per_group = 2, .taps = 1, .inputs = 3, .width = 2, .unit = 2,

@@ -123,7 +123,15 @@ class _Broadcasting(Elementwise):
 
 @dataclass(frozen=True, eq=False)
 class Add(_Broadcasting):
+    """Of floats, or of two integer tensors of one shape."""
+
     name = "add"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        match operands:
+            case TensorType(shape, Int() as a), TensorType(other, Int() as b) if shape == other:
+                return TensorType(shape, Int(a.lo + b.lo, a.hi + b.hi))
+        return super().infer(*operands)
 
     def evaluate(self, node: Node, a: Array, b: Array) -> Array:
         return np.add(a, b)

@@ -6,7 +6,17 @@ import numpy as np
 
 from qcompile.ir.graph import Node
 from qcompile.ir.ops.arithmetic import Elementwise
-from qcompile.ir.types import WORD_BITS, Array, Bits, Code, Float, Int, TensorType, require
+from qcompile.ir.types import (
+    MAX_LEVELS,
+    WORD_BITS,
+    Array,
+    Bits,
+    Code,
+    Float,
+    Int,
+    TensorType,
+    require,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +60,7 @@ class Round(Elementwise):
 
     def infer(self, x: TensorType) -> TensorType:
         x.expect(Float)
+        require(self.hi - self.lo < MAX_LEVELS, f"a code has at most {MAX_LEVELS} levels")
         return TensorType(x.shape, Code(tuple(range(self.lo, self.hi + 1))))
 
     def evaluate(self, node: Node, x: Array) -> Array:

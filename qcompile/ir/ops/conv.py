@@ -33,13 +33,21 @@ class Convolution(Op):
         return self.weight.bits if isinstance(self.weight, Codebook) else 32
 
     @property
+    def values(self) -> Array:
+        """The weights as numbers, however they are stored."""
+        return self.weight.values if isinstance(self.weight, Codebook) else self.weight
+
+    @property
     def fan_in(self) -> int:
         return prod(self.weight.shape[1:])
 
     def _result(self, x: TensorType, element: Element) -> TensorType:
         outputs, *size, inputs = self.weight.shape
         require(tuple(size) == self.window.size, f"a {size} filter in a {self.window} window")
-        require(outputs % self.groups == 0, f"{outputs} filters in {self.groups} groups")
+        require(
+            self.groups > 0 and outputs % self.groups == 0,
+            f"{outputs} filters in {self.groups} groups",
+        )
         expected = inputs * self.groups
         require(expected == x.channels, f"expected {expected} channels, got {x}")
         return TensorType((*self.window.output_size(*x.shape[:2]), outputs), element)
@@ -57,8 +65,7 @@ class Convolution(Op):
         element = node.type.element
         wide = isinstance(element, Int) and max(-element.lo, element.hi) > EXACT_IN_FLOAT32
         dtype = np.float64 if wide else np.float32
-        weight = self.weight.values if isinstance(self.weight, Codebook) else self.weight
-        filters = weight.astype(dtype, copy=False).reshape(self.groups, -1, self.fan_in)
+        filters = self.values.astype(dtype, copy=False).reshape(self.groups, -1, self.fan_in)
 
         window = self.window
         padded = np.pad(x.astype(dtype, copy=False), [(0, 0), *window.padding, (0, 0)])

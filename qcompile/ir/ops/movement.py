@@ -51,7 +51,10 @@ class Take(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         x.expect(Float, Int, Code)
-        require(np.isin(self.channels, range(x.channels)).all(), f"a channel lies outside {x}")
+        require(
+            ((self.channels >= 0) & (self.channels < x.channels)).all(),
+            f"a channel lies outside {x}",
+        )
         return TensorType((*x.shape[:2], len(self.channels)), x.element)
 
     def evaluate(self, node: Node, x: Array) -> Array:

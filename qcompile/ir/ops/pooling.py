@@ -1,11 +1,12 @@
 """Ops that combine a rectangle of pixels into one, channel by channel."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import numpy as np
 
 from qcompile.ir.graph import Node, Op
-from qcompile.ir.types import Array, Code, Float, Int, TensorType, require
+from qcompile.ir.types import LONGEST_SIDE, Array, Code, Float, Int, TensorType, require
 from qcompile.ir.window import NO_PADDING, Padding, Window
 
 
@@ -85,6 +86,7 @@ class AdaptivePool(Pooling):
 
     def spans(self, axis: int, length: int) -> list[range]:
         count = self.size[axis]
+        require(count <= LONGEST_SIDE, f"{count} outputs a side are too many")
         return [range(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
 
 
@@ -101,5 +103,4 @@ class Resize(Pooling):
 
 
 def _within(span: range, start: int, stop: int) -> range:
-    inside = [i for i in span if start <= i < stop]
-    return range(inside[0], inside[-1] + 1, span.step) if inside else range(0)
+    return span[bisect_left(span, start) : bisect_left(span, stop)]

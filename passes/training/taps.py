@@ -1,0 +1,148 @@
+"""Finds the outputs of a network's blocks, and lets a method read them while it trains."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from math import prod
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from qcompile.errors import QCompileError, unknown_name
+from qcompile.frontend.network import Network, lineage, module_path, op_name
+from qcompile.frontend.value import Value
+from qcompile.passes.training.base import TrainingPass, insert_module, tensor_inputs
+from qcompile.passes.training.blocks import is_layer
+
+
+class Tap(nn.Module):
+    """Passes its input on, and while it listens keeps it for `take`. It freezes to nothing."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.shape, self.onward_gradient, self.listens_in_eval = shape, 1.0, False
+        self.held: list[Tensor] = []
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training or self.listens_in_eval:
+            self.held = [x]
+        return scale_gradient(x, self.onward_gradient)
+
+    def take(self) -> Tensor:
+        return self.held.pop()
+
+    def freeze(self, x: Value) -> Value:
+        return x
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "held": []}  # a tensor in mid-graph cannot be copied
+
+
+def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    if factor == 1 or not x.requires_grad:
+        return x
+    view = x.view_as(x)
+    view.register_hook(lambda gradient: gradient * factor)
+    return view
+
+
+@dataclass(frozen=True)
+class InsertTaps(TrainingPass):
+    """Put a `Tap` after each node, and append it to `taps`."""
+
+    nodes: tuple[fx.Node, ...]
+    taps: list[Tap]
+
+    def edit(self, net: Network) -> None:
+        for node in self.nodes:
+            self.taps.append(Tap(node.meta["shape"]))
+            insert_module(net, node, self.taps[-1], f"{node.name}_tap")
+
+
+def output_nodes(net: Network) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(net.graph.output_node().args, found.append)
+    return found
+
+
+def trunk_and_heads(net: Network) -> tuple[list[fx.Node], list[list[fx.Node]]]:
+    """The nodes that every output needs and, if there are several, those of each output alone."""
+    outputs = output_nodes(net)
+    feeds: dict[fx.Node, set[int]] = {}
+    for node in reversed(net.graph.nodes):
+        own = {index for index, output in enumerate(outputs) if output is node}
+        feeds[node] = own.union(*(feeds[user] for user in node.users))
+    trunk = [node for node in net.graph.nodes if len(feeds[node]) == len(outputs)]
+    heads = [
+        [node for node in net.graph.nodes if feeds[node] == {index}]
+        for index in range(len(outputs))
+    ]
+    return trunk, heads if len(outputs) > 1 else []
+
+
+def block_outputs(nodes: Sequence[fx.Node], globs: Sequence[str] = ()) -> list[fx.Node]:
+    """Among `nodes`, the ends of the modules that match, or of residual blocks, or else of layers.
+
+    What only leads to an output, with no layer on the way, is left out.
+    """
+    if globs:
+        starts = _module_ends(nodes, globs)
+    else:
+        starts = list(filter(_is_join, nodes)) or list(filter(is_layer, nodes))
+    ends = set(map(_after_activation, starts))
+    return [node for node in nodes if node in ends and _precedes_a_layer(node)]
+
+
+def last_of_each_size(nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    return list({node.meta["shape"][1:]: node for node in nodes}.values())
+
+
+def trunk_outputs(net: Network, globs: Sequence[str]) -> list[fx.Node]:
+    if not (found := block_outputs(trunk_and_heads(net)[0], globs)):
+        raise QCompileError("the network has no block to tap before its last layer")
+    return found
+
+
+def _module_ends(nodes: Sequence[fx.Node], globs: Sequence[str]) -> list[fx.Node]:
+    lineages = {node: lineage(module_path(node)) for node in nodes if "shape" in node.meta}
+    ends: dict[str | None, fx.Node] = {}
+    for glob in globs:
+        matches = {
+            next((path for path in paths if fnmatchcase(path, glob)), None): node
+            for node, paths in lineages.items()
+        }
+        matches.pop(None, None)
+        if not matches:
+            raise unknown_name(
+                "module", glob, {path for paths in lineages.values() for path in paths}
+            )
+        ends |= matches
+    return list(ends.values())
+
+
+def _is_join(node: fx.Node) -> bool:
+    shapes = [source.meta["shape"] for source in tensor_inputs(node)]
+    return op_name(node) == "add" and "shape" in node.meta and shapes == [node.meta["shape"]] * 2
+
+
+def _after_activation(node: fx.Node) -> fx.Node:
+    """Past BatchNorm, activations and local pools, but not a flatten or a global pool."""
+    while len(node.users) == 1:
+        (user,) = node.users
+        before, after = node.meta["shape"], user.meta.get("shape", ())
+        keeps_map = len(before) == len(after) and (prod(after[1:]) > 1 or before == after)
+        if not keeps_map or is_layer(user) or len(tensor_inputs(user)) > 1:
+            break
+        node = user
+    return node
+
+
+def _precedes_a_layer(node: fx.Node) -> bool:
+    waiting, seen = list(node.users), set()
+    while waiting:
+        if is_layer(user := waiting.pop()):
+            return True
+        if user not in seen:
+            seen.add(user)
+            waiting += user.users
+    return False

@@ -1,0 +1,141 @@
+"""Episodes of changes to the graphs, and learning from them by REINFORCE."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qcompile.methods.agents import Agent
+from qcompile.methods.cibcnn import graphs
+from qcompile.methods.cibcnn.policy import Action, Policy, Proposal
+
+MOST_ACTIONS = 4  # in an episode
+DISCOUNT, BASELINE_MOMENTUM = 0.5, 0.1
+ACTION_WEIGHT = 0.2  # an action has one noisy reward, where its edges have one each
+CHANNELS_PER_MOVE = 4  # one edge moves the loss too little to measure, so an action takes several
+
+
+class LayerView(NamedTuple):
+    """What one batch shows of a layer."""
+
+    advantage: Tensor  # [teacher, student]: the mean of sign(|teacher| - |student|)
+    evidence: Tensor  # how a teacher's sum correlates with what a student's sum misses
+    agreement: Tensor  # for each student, how often its sign is the real convolution's
+
+
+Environment = Callable[[Sequence[Tensor]], tuple[float, list[LayerView]]]
+"""The loss, and a view of each layer, with these graphs."""
+
+
+class Move(NamedTuple):
+    action: Action
+    action_log_probability: Tensor
+    places: Tensor
+    log_probabilities: Tensor  # of each place and its K
+
+
+@dataclass(frozen=True)
+class Rules:
+    density: float
+    most_influence: int
+    margin: float  # by which the loss must change to count
+    agreement_weight: float
+
+
+class Miner(Agent):
+    def __init__(self, rules: Rules, lr: float) -> None:
+        self.rules, self.influences = rules, graphs.influences(rules.most_influence)
+        super().__init__(lr, policy=Policy(len(self.influences)))
+        self.memory["baselines"] = torch.zeros(len(Action))
+
+    def episode(self, start: Sequence[Tensor], environment: Environment) -> list[Tensor]:
+        """Change the graphs until every layer stops, learn from it, and return them."""
+        edges = [graph.clone() for graph in start]
+        loss, views = environment(edges)
+        played: list[list[tuple[Move, Tensor]]] = [[] for _ in edges]
+        for _ in range(MOST_ACTIONS):
+            proposals = self.networks["policy"](list(map(self._state, edges, views)))
+            moves = {
+                layer: self._move(edges[layer], proposals[layer])
+                for layer, past in enumerate(played)
+                if not past or past[-1][0].action != Action.STOP
+            }
+            if not moves:
+                break
+            (before, old_views), (loss, views) = (loss, views), environment(edges)
+            progress = (before - loss > self.rules.margin) - (loss - before > self.rules.margin)
+            for layer, move in moves.items():
+                played[layer].append(
+                    (move, self._rewards(move, progress, old_views[layer], views[layer]))
+                )
+        self.descend(-torch.stack(list(map(self._objective, played))).sum(), "policy")
+        return edges
+
+    def _state(self, edges: Tensor, view: LayerView) -> Tensor:
+        measured = [x / (x.square().mean().sqrt() + 1e-6) for x in (view.advantage, view.evidence)]
+        return torch.stack([(edges != 0).float(), edges / self.influences.max(), *measured])
+
+    def _move(self, edges: Tensor, proposal: Proposal) -> Move:
+        """Draw an action, and apply it to `edges`."""
+        flat, choices = edges.view(-1), proposal.actions.log_softmax(0)
+        action = Action(int(torch.multinomial(choices.exp(), 1, generator=self.random)))
+        count, candidates = max(1, len(edges) // CHANNELS_PER_MOVE), flat != 0
+        scores = torch.zeros_like(proposal.edges)
+        if action == Action.CREATE:
+            count = min(
+                count, graphs.most_edges(len(edges), self.rules.density) - int(candidates.sum())
+            )
+            candidates, scores = (
+                graphs.open_places(edges).flatten(),
+                functional.logsigmoid(proposal.edges),
+            )
+        elif action == Action.DELETE:
+            scores = (functional.softplus(-proposal.edges) + 1e-9).log()  # in proportion to -log P
+        count = min(count, int(candidates.sum()))
+        if count <= 0 or action in (Action.UNCHANGED, Action.STOP):
+            return Move(action, choices[action], torch.zeros(0, dtype=torch.long), torch.zeros(0))
+
+        by_place = scores.masked_fill(~candidates, -torch.inf).log_softmax(0)
+        places = torch.multinomial(
+            by_place.exp() + 1e-20 * candidates, count, generator=self.random
+        )
+        if action == Action.DELETE:
+            flat[places] = 0
+            return Move(action, choices[action], places, by_place[places])
+        if action == Action.CREATE:
+            places = graphs.without_cycles(edges, places)
+        by_influence = proposal.influences[places].log_softmax(1)
+        drawn = torch.multinomial(by_influence.exp(), 1, generator=self.random)
+        flat[places] = self.influences[drawn[:, 0]]
+        return Move(
+            action, choices[action], places, by_place[places] + by_influence.gather(1, drawn)[:, 0]
+        )
+
+    def _rewards(self, move: Move, progress: int, before: LayerView, after: LayerView) -> Tensor:
+        """For each edge that the move changed."""
+        students = move.places % len(before.agreement)
+        gained = {Action.CREATE: 1, Action.DELETE: -1}.get(move.action, 0)
+        agreement = (after.agreement - before.agreement)[students]
+        return (
+            progress
+            + gained * before.advantage.flatten()[move.places]
+            + self.rules.agreement_weight * agreement
+        )
+
+    def _objective(self, played: list[tuple[Move, Tensor]]) -> Tensor:
+        """Each choice's log-probability times what followed it: the gradient is REINFORCE's."""
+        baselines, total, future = self.memory["baselines"], torch.zeros(()), 0.0
+        for move, rewards in reversed(played):
+            reward = float(rewards.mean()) if len(rewards) else 0.0
+            future = reward + DISCOUNT * future
+            total = total + move.action_log_probability * future * ACTION_WEIGHT
+            if len(rewards):
+                total = (
+                    total
+                    + (move.log_probabilities * (rewards - float(baselines[move.action]))).mean()
+                )
+                baselines[move.action] += BASELINE_MOMENTUM * (reward - baselines[move.action])
+        return total

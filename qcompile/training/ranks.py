@@ -1,0 +1,90 @@
+"""This process's place among those that `torchrun` started. Alone, it is rank 0 of 1."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from qcompile.errors import QCompileError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that writes the run."""
+        return self.rank == 0
+
+    def averaging_gradients(self, module: nn.Module) -> nn.Module:
+        if self.count == 1:
+            return module
+        return DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
+
+    def share_buffers(self, module: nn.Module) -> None:
+        """Give every rank the leader's buffers."""
+        if self.count == 1:
+            return
+        by_type: dict[torch.dtype, list[torch.Tensor]] = {}
+        for buffer in module.buffers():
+            by_type.setdefault(buffer.dtype, []).append(buffer)
+        for buffers in by_type.values():
+            joined = torch.cat([buffer.flatten() for buffer in buffers])
+            distributed.broadcast(joined, src=0)
+            for buffer, part in zip(
+                buffers, joined.split([b.numel() for b in buffers]), strict=True
+            ):
+                buffer.copy_(part.view(buffer.shape))
+
+    def leaders(self, value: T) -> T:
+        """The leader's `value`."""
+        holder: list[Any] = [value]
+        if self.count > 1:
+            distributed.broadcast_object_list(holder)
+        return holder[0]
+
+    def mean(self, *values: float) -> list[float]:
+        """Of each value over the ranks. None goes on until all have come here."""
+        if self.count == 1:
+            return list(values)
+        totals = torch.tensor(values, device=self.device)
+        distributed.all_reduce(totals)
+        return (totals / self.count).tolist()
+
+
+@contextmanager
+def join_ranks(device_name: str) -> Iterator[Ranks]:
+    device = _choose_device(device_name)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Ranks(device)
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    ours = not distributed.is_initialized()
+    if ours:
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        if ours:
+            distributed.destroy_process_group()
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.zeros(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise QCompileError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from None

@@ -13,7 +13,8 @@ if(QCOMPILE_SANITIZE)
 endif()
 
 add_library(qcompile_runtime STATIC
-  runtime/src/cpu.c runtime/src/instance.c runtime/src/pool.c runtime/src/unpack.c)
+  runtime/src/boxes.c runtime/src/cpu.c runtime/src/error.c runtime/src/instance.c
+  runtime/src/model.c runtime/src/pool.c runtime/src/unpack.c)
 target_include_directories(qcompile_runtime PUBLIC runtime/include runtime/src)
 target_link_libraries(qcompile_runtime PUBLIC Threads::Threads)
 

@@ -10,7 +10,9 @@ from qcompile.codegen.layout import round_up
 from qcompile.codegen.memory import ALIGNMENT
 from qcompile.codegen.operands import Buffer, Operand, Port, Table, Weights
 from qcompile.codegen.program import Call, Program
-from qcompile.ir import Codebook
+from qcompile.data import Preprocess
+from qcompile.detection import Detector
+from qcompile.ir import Codebook, Graph
 
 CONSTANTS_FILE = "constants.bin"
 
@@ -20,7 +22,7 @@ def kernel_symbol(name: str, function: int) -> str:
 
 
 class Driver:
-    """`source` includes the file of `constants`. Only `name`, an identifier, is the user's text."""
+    """`source` includes the file of `constants`."""
 
     def __init__(self, program: Program, name: str) -> None:
         self._program, self._name = program, name
@@ -133,9 +135,15 @@ class Driver:
         yield _array("qc_layer layers", self._layers or ["{0}"])
         yield _array("qc_tensor inputs", map(_tensor, graph.input_shapes))
         yield _array("qc_tensor outputs", map(_tensor, graph.output_shapes))
-        yield _array("char *const features", [*(f'"{f}"' for f in target.features), "NULL"])
+        yield _array("char *const features", [*map(_string, target.features), "NULL"])
+        classes, levels = graph.metadata.get("classes", ()), list(_levels(graph))
+        preprocess = Preprocess.stored_in(graph.metadata)
+        mean, deviation = np.broadcast_arrays(preprocess.mean, preprocess.std)
+        yield _array("char *const class_names", [*map(_string, classes), "NULL"])
+        yield _array("qc_level levels", levels or ["{0}"])
         model = _initializer(
-            target=f'"{target.name}"',
+            version="QC_PROGRAM_VERSION",
+            target=_string(target.name),
             features="features",
             input_count=len(graph.inputs),
             output_count=len(graph.outputs),
@@ -147,9 +155,33 @@ class Driver:
             layers="layers",
             arena_bytes=program.arena_bytes,
             unpacked_bytes=self._unpacked_bytes,
+            class_count=len(classes),
+            level_count=len(levels),
+            statistics_count=len(mean),
+            class_names="class_names",
+            levels="levels",
+            mean=_floats(mean),
+            deviation=_floats(deviation),
         )
         yield f"\nstatic const qc_model model = {model};"
         yield f"\nQC_API const qc_model *qc_get_{self._name}(void) {{ return &model; }}"
+
+
+def _levels(graph: Graph) -> Iterable[str]:
+    if not (detector := Detector.stored_in(graph.metadata)):
+        return
+    detector.check(graph.input_shapes, graph.output_shapes)
+    for stride, sizes in zip(detector.strides, detector.sizes, strict=True):
+        yield _initializer(stride=int(stride), anchors=len(sizes), sizes=_floats(np.ravel(sizes)))
+
+
+def _string(text: object) -> str:
+    """Every byte is escaped, so no text can end the literal."""
+    return '"' + "".join(f"\\{byte:03o}" for byte in str(text).encode(errors="replace")) + '"'
+
+
+def _floats(values: Iterable[float]) -> str:
+    return f"(const float[]){{{', '.join(float(np.float32(x)).hex() for x in values)}}}"
 
 
 def _initializer(**fields: object) -> str:

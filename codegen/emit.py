@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from os import sched_getaffinity
 from pathlib import Path
 
@@ -12,30 +13,52 @@ from qcompile.codegen.driver import CONSTANTS_FILE, Driver, kernel_symbol
 from qcompile.codegen.linker import RUNTIME, Toolchain
 from qcompile.codegen.manifest import describe
 from qcompile.codegen.program import Program, compile_functions
-from qcompile.runtime.loader import LIBRARY, MANIFEST
+from qcompile.runtime.loader import LIBRARY, MANIFEST, digest, manifest_checksum
 
 KERNELS_PER_OBJECT = 4
 
+_CMAKE_PACKAGE = """\
+# find_package(NAME CONFIG REQUIRED PATHS <this folder>), then link qcompile::NAME.
+if(NOT TARGET qcompile::NAME)
+  include(CMakeFindDependencyMacro)
+  find_dependency(Threads)
+  add_library(qcompile::NAME STATIC IMPORTED)
+  set_target_properties(qcompile::NAME PROPERTIES
+    IMPORTED_LOCATION "${CMAKE_CURRENT_LIST_DIR}/libNAME.a"
+    INTERFACE_INCLUDE_DIRECTORIES "${CMAKE_CURRENT_LIST_DIR}"
+    INTERFACE_LINK_LIBRARIES Threads::Threads)
+endif()
+"""
 
-def emit(program: Program, folder: Path, name: str) -> None:
+
+def emit(program: Program, folder: Path, name: str, static: bool = False) -> None:
     """Fill `folder`, which must not exist yet."""
     folder.mkdir()
-    driver = Driver(program, name)
+    driver, archive = Driver(program, name), f"lib{name}.a"
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         (scratch / CONSTANTS_FILE).write_bytes(driver.constants)
         (scratch / "driver.c").write_text(driver.source)
-        inputs = ["driver.c", *_write_objects(program, name, scratch)]
+        kernels = _write_objects(program, name, scratch)
         toolchain = Toolchain(program.target, scratch, name)
-        toolchain.shared_library(inputs, LIBRARY)
-        toolchain.runner(LIBRARY, "run")
-        for product in (LIBRARY, "run"):
+        objects = [*toolchain.objects("driver.c"), *kernels]
+        toolchain.shared_library(objects, LIBRARY)
+        toolchain.static_library(objects, archive)
+        if static:
+            toolchain = replace(toolchain, static=True)
+        toolchain.runner([*toolchain.objects("driver.c"), *kernels] if static else [LIBRARY], "run")
+        for product in (LIBRARY, archive, "run"):
             shutil.move(scratch / product, folder / product)
-    (folder / "model.h").write_text(_header(program.graph, name))
+
+    for header in {"model.h", f"{name}.h"}:
+        (folder / header).write_text(_header(program.graph, name))
+    (folder / f"{name}Config.cmake").write_text(_CMAKE_PACKAGE.replace("NAME", name))
     shutil.copyfile(RUNTIME / "loader.py", folder / "model.py")
-    manifest = describe(program, name, len(driver.constants))
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     ir.save(program.graph, folder)
+    manifest = describe(program, name, len(driver.constants))
+    manifest["files"] = {file.name: digest(file.read_bytes()) for file in sorted(folder.iterdir())}
+    manifest["checksum"] = manifest_checksum(manifest)
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
 def _write_objects(program: Program, name: str, scratch: Path) -> list[str]:

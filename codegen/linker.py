@@ -11,8 +11,11 @@ from qcompile.codegen.targets import OLDEST_GLIBC, Target
 from qcompile.errors import QCompileError
 
 RUNTIME = Path(str(files("qcompile.runtime"))).resolve()
-_LIBRARY_SOURCES = ("cpu.c", "instance.c", "pool.c", "unpack.c")
-_EXPORTS = "qc_create; qc_destroy; qc_run; qc_observe; qc_last_error; qc_input*; qc_output*"
+_LIBRARY_SOURCES = ("boxes.c", "cpu.c", "error.c", "instance.c", "model.c", "pool.c", "unpack.c")
+_EXPORTS = (
+    "qc_create; qc_destroy; qc_run; qc_observe; qc_last_error; qc_input*; qc_output*; "
+    "qc_class_name; qc_prepare_pixels; qc_find_boxes"
+)
 
 
 @dataclass(frozen=True)
@@ -22,31 +25,48 @@ class Toolchain:
     target: Target
     scratch: Path
     name: str
+    static: bool = False  # against musl, since glibc cannot be linked so
 
-    def shared_library(self, inputs: Sequence[str], out: str) -> None:
+    def objects(self, driver: str) -> list[str]:
+        """The driver's and the runtime's."""
+        return [
+            self._compile(Path(driver)),
+            *(self._compile(RUNTIME / "src" / s, cache=True) for s in _LIBRARY_SOURCES),
+        ]
+
+    def shared_library(self, objects: Sequence[str], out: str) -> None:
         exports = f"{{ global: {_EXPORTS}; qc_get_{self.name}; local: *; }};\n"
         (self.scratch / "exports.map").write_text(exports)
-        runtime = [self._runtime_object(source) for source in _LIBRARY_SOURCES]
         flags = ["-shared", f"-Wl,-soname,{out}", "-Wl,--version-script=exports.map", "-Wl,-z,defs"]
-        self._cc(*flags, *inputs, *runtime, "-o", out)
+        self._cc(*flags, *objects, "-o", out)
 
-    def runner(self, library: str, out: str) -> None:
-        program = self._runtime_object("run.c", f"-DQC_MODEL=qc_get_{self.name}")
-        self._cc(program, library, "-Wl,-rpath,$ORIGIN", "-o", out)
+    def static_library(self, objects: Sequence[str], out: str) -> None:
+        self._zig("ar", "rcsD", out, *objects)
 
-    def _runtime_object(self, source: str, *flags: str) -> str:
-        out = Path(source).with_suffix(".o").name
-        self._cc(*flags, "-c", str(RUNTIME / "src" / source), "-o", out, cache=True)
+    def runner(self, inputs: Sequence[str], out: str) -> None:
+        program = self._compile(
+            RUNTIME / "src" / "run.c", f"-DQC_MODEL=qc_get_{self.name}", cache=True
+        )
+        self._cc(program, *inputs, "-static" if self.static else "-Wl,-rpath,$ORIGIN", "-o", out)
+
+    def _compile(self, source: Path, *flags: str, cache: bool = False) -> str:
+        out = f"{source.stem}{'-musl' * self.static}.o"
+        self._cc(*flags, "-c", str(source), "-o", out, cache=cache)
         return out
 
     def _cc(self, *arguments: str, cache: bool = False) -> None:
-        triple = f"{self.target.architecture}-linux-gnu{self.target.abi}.{OLDEST_GLIBC}"
-        flags = ["-target", triple, "-O2", "-fPIC", "-fvisibility=hidden", "-std=gnu11", "-s"]
+        libc = f"musl{self.target.abi}" if self.static else f"gnu{self.target.abi}.{OLDEST_GLIBC}"
+        flags = ["-target", f"{self.target.architecture}-linux-{libc}", "-O2", "-fPIC", "-s"]
         includes = [f"-I{RUNTIME / 'include'}", f"-I{RUNTIME / 'src'}"]
+        self._zig(
+            "cc", *flags, "-fvisibility=hidden", "-std=gnu11", *includes, *arguments, cache=cache
+        )
+
+    def _zig(self, *arguments: str, cache: bool = False) -> None:
         # Zig keeps whatever it compiles, which suits the runtime but not every model's weights.
         private = {} if cache else {"ZIG_LOCAL_CACHE_DIR": str(self.scratch / "cache")}
         result = subprocess.run(
-            [str(files("ziglang") / "zig"), "cc", *flags, *includes, *arguments],
+            [str(files("ziglang") / "zig"), *arguments],
             cwd=self.scratch,
             env=os.environ | private,
             capture_output=True,

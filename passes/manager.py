@@ -1,12 +1,12 @@
 """What a pass is, and the loop that runs passes and checks their work."""
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar, Generic, Literal, TypeVar
 
 from qcompile import ir
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, describe, unknown_name
 
 G = TypeVar("G")
 
@@ -22,6 +22,10 @@ class Pass(Generic[G]):
     stage: ClassVar[Literal["training", "lowering"]]
     name: ClassVar[str]
     """`FoldBatchNorm` is named `fold-batch-norm`."""
+
+    before: str | None = field(default=None, kw_only=True, repr=False)
+    after: str | None = field(default=None, kw_only=True, repr=False)
+    """The name of the pass next to which it runs. With neither, it runs first."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -57,6 +61,28 @@ class LoweringPass(Pass[ir.Graph]):
             raise ir.IRError("it changed the graph's inputs or outputs")
 
 
+def arrange(standard: Sequence[Pass[G]], extra: Iterable[Pass[G]]) -> list[Pass[G]]:
+    """`standard`, with each of `extra` in the place that it asks for."""
+    steps = list(standard)
+    for step in extra:
+        if not isinstance(step, Pass) or step.stage != standard[0].stage:
+            raise QCompileError(f"{getattr(step, 'name', step)} is not a {standard[0].stage} pass")
+        if step.before and step.after:
+            raise QCompileError(f"pass {step.name} may go before a pass or after one, not both")
+        names, neighbour = [each.name for each in steps], step.after or step.before
+        if neighbour and neighbour not in names:
+            raise unknown_name(f"{step.stage} pass", neighbour, names)
+        place = (
+            names.index(neighbour) if neighbour else [s is standard[0] for s in steps].index(True)
+        )
+        while (
+            step.after and place < len(steps) and step.after in (names[place], steps[place].after)
+        ):
+            place += 1
+        steps.insert(place, step)
+    return steps
+
+
 def run_passes(
     graph: G, passes: Iterable[Pass[G]], observe: Callable[[Pass[G], G], None] | None = None
 ) -> G:
@@ -65,10 +91,9 @@ def run_passes(
         try:
             result = step(graph)
             step.check(graph, result)
+            if observe:
+                observe(step, result)
         except Exception as error:
-            kind = "" if isinstance(error, QCompileError) else f"{type(error).__name__}: "
-            raise PassError(f"pass {step.name} failed: {kind}{error}") from error
-        if observe:
-            observe(step, result)
+            raise PassError(f"pass {step.name} failed: {describe(error)}") from error
         graph = result
     return graph

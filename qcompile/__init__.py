@@ -7,19 +7,31 @@ from qcompile.errors import QCompileError
 
 if TYPE_CHECKING:
     from qcompile.compiler import build
+    from qcompile.exchange import export, import_onnx
     from qcompile.frontend.freezer import freeze
     from qcompile.methods import Method
     from qcompile.preparation import prepare
     from qcompile.quantizers import calibrate
 
-__all__ = ["Method", "QCompileError", "build", "calibrate", "freeze", "prepare"]
+__all__ = [
+    "Method",
+    "QCompileError",
+    "build",
+    "calibrate",
+    "export",
+    "freeze",
+    "import_onnx",
+    "prepare",
+]
 
 # Imported on first use, so that the runtime and --help load neither torch nor TVM.
 _HOMES = {
     "Method": "methods",
     "build": "compiler",
     "calibrate": "quantizers",
+    "export": "exchange",
     "freeze": "frontend.freezer",
+    "import_onnx": "exchange",
     "prepare": "preparation",
 }
 _PACKAGES = {

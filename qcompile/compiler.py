@@ -1,5 +1,6 @@
 """`build`: from a frozen graph to a folder that a device can run."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -10,11 +11,13 @@ from qcompile.codegen.emit import emit
 from qcompile.codegen.microkernels import estimate
 from qcompile.codegen.program import plan_program
 from qcompile.codegen.targets import Target, find_target
+from qcompile.codegen.tuning import Tunings
 from qcompile.errors import QCompileError
 from qcompile.files import staged
-from qcompile.passes import LoweringPass, Pass, run_passes
+from qcompile.passes import LoweringPass, Pass, arrange, run_passes
+from qcompile.passes.checking import ResultChecker
 from qcompile.passes.lowering import pipeline
-from qcompile.runtime import ModuleError, read_manifest
+from qcompile.runtime.loader import MANIFEST
 
 
 def build(
@@ -22,23 +25,37 @@ def build(
     target: str | Target = "host",
     out: str | Path = "build/model",
     passes: Sequence[LoweringPass] = (),
+    *,
     dump_ir: str | Path | None = None,
+    check_passes: bool = False,
     name: str = "model",
+    static: bool = False,
+    tunings: Tunings | None = None,
 ) -> Path:
     """Compile `graph` into the folder `out`, which is returned.
 
-    `passes` run before the standard ones. `dump_ir` is a folder for the IR after each pass. `name`
-    is in the C function that gives the model: `qc_get_NAME`.
+    `dump_ir` is a folder for the IR after each pass, and `check_passes` stops at the first that
+    changes the result. `name` is in the C function that gives the model: `qc_get_NAME`. With
+    `static`, the `run` program needs no library at all.
     """
     if not isinstance(graph, ir.Graph):
         raise QCompileError(f"build takes what qcompile.freeze returns, not {type(graph).__name__}")
     if not re.fullmatch(r"[A-Za-z0-9_]+", name):
         raise QCompileError(f"a model's name may hold letters, digits and _ only, not {name!r}")
     cpu, folder = target if isinstance(target, Target) else find_target(target), Path(out)
-    lowered = lower(graph, cpu, passes, dump_ir)
+    if folder.is_file():
+        raise QCompileError(f"{folder} is a file; choose another --out")
+    lowered = lower(graph, cpu, passes, dump_ir, check_passes)
+    earlier = _files_of_earlier_build(folder)
     with staged(folder) as draft:
-        emit(plan_program(lowered, cpu), draft, name)
-        _check_overwrites(draft, folder)
+        emit(plan_program(lowered, cpu, tunings or Tunings()), draft, name, static)
+        written = {file.name for file in draft.iterdir()}
+        if clashes := sorted(file for file in written - earlier if (folder / file).exists()):
+            raise QCompileError(
+                f"building in {folder} would overwrite {', '.join(clashes)}, which no build wrote"
+            )
+    for file in earlier - written:
+        (folder / file).unlink()
     return folder
 
 
@@ -47,33 +64,32 @@ def lower(
     target: Target,
     passes: Sequence[LoweringPass] = (),
     dump_ir: str | Path | None = None,
+    check_passes: bool = False,
 ) -> ir.Graph:
     ir.verify(graph)
-    stages = [("input", graph)]
+    steps = arrange(pipeline(partial(estimate, target=target)), passes)
+    stages, checker = [("input", graph)], ResultChecker(graph) if check_passes else None
 
-    def keep(step: Pass[ir.Graph], result: ir.Graph) -> None:
-        stages.append((step.name, result))
+    def observe(step: Pass[ir.Graph], result: ir.Graph) -> None:
+        if dump_ir:
+            stages.append((step.name, result))
+        if checker:
+            checker(result)
 
     try:
-        steps = [*passes, *pipeline(partial(estimate, target=target))]
-        return run_passes(graph, steps, keep if dump_ir else None)
+        return run_passes(graph, steps, observe)
     finally:
         if dump_ir:
             Path(dump_ir).mkdir(parents=True, exist_ok=True)
             for number, (name, stage) in enumerate(stages):
-                (Path(dump_ir) / f"{number:02}-{name}.ir").write_text(f"{stage}\n")
+                (Path(dump_ir) / f"{number:02}-{name}.ir").write_text(f"{stage}\n", "utf-8")
 
 
-def _check_overwrites(draft: Path, folder: Path) -> None:
-    """Only an earlier build's files may be replaced."""
-    if folder.is_file():
-        raise QCompileError(f"{folder} is a file; choose another --out")
+def _files_of_earlier_build(folder: Path) -> set[str]:
+    """Only these may be replaced or removed."""
     try:
-        if "architecture" in read_manifest(folder):
-            return
-    except ModuleError:
-        pass
-    if clashes := sorted(file.name for file in draft.iterdir() if (folder / file.name).exists()):
-        raise QCompileError(
-            f"{folder} is not a build, and building there would overwrite {', '.join(clashes)}"
-        )
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        listed = {MANIFEST, *manifest["files"]} if "architecture" in manifest else set()
+    except (OSError, ValueError, LookupError, TypeError):
+        return set()
+    return listed & {file.name for file in folder.iterdir()}

@@ -11,6 +11,11 @@ class QCompileError(Exception):
     """A problem with the user's model, data or options; the command line prints it bare."""
 
 
+def describe(error: Exception) -> str:
+    """An error that came out of a user's code needs its kind to make sense."""
+    return str(error) if isinstance(error, QCompileError) else f"{type(error).__name__}: {error}"
+
+
 def unknown_name(kind: str, name: str, choices: Iterable[str]) -> QCompileError:
     """An error for a name that does not exist, which suggests the nearest that does."""
     known = sorted(choices)

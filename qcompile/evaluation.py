@@ -22,15 +22,20 @@ def evaluate(
 ) -> dict[str, float]:
     """Metrics on the test split, for a model that takes samples of `shape`."""
     preprocess = Preprocess.stored_in(metadata)
-    data = load_data(spec, shape, preprocess.centre if "preprocess" in metadata else None)
-    if data.test.shape != shape:
+    centre = preprocess.centre if "preprocess" in metadata else None
+    data = load_data(spec, shape if len(shape) == 3 else None, centre)
+    if shape not in (data.test.shape, (prod(data.test.shape),)):
         raise QCompileError(
             f"the model takes samples of shape {shape}; {spec} has {data.test.shape}"
         )
     detector = Detector.stored_in(metadata)
     check_task(detector, data)
     return score(
-        predict, data.test, preprocess, detector, _renumbering(data, metadata.get("classes"))
+        lambda x: predict(x.reshape(-1, *shape)),
+        data.test,
+        preprocess,
+        detector,
+        _renumbering(data, metadata.get("classes")),
     )
 
 

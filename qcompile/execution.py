@@ -14,7 +14,7 @@ from qcompile import runtime
 from qcompile.codegen.targets import runs_here
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
-from qcompile.runtime.loader import check_inputs, host_architecture
+from qcompile.runtime.loader import LIBRARY, check_inputs, checked_file, host_architecture
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,12 @@ class Runner:
         self.manifest = runtime.read_manifest(folder)
         self.input_shapes = [tuple(shape) for shape in self.manifest["inputs"]]
         self.output_shapes = [tuple(shape) for shape in self.manifest["outputs"]]
-        program = [str(Path(folder).resolve() / "run"), "--threads", str(threads)]
+        checked_file(folder, self.manifest, LIBRARY)
+        program = [
+            str(checked_file(folder, self.manifest, "run").resolve()),
+            "--threads",
+            str(threads),
+        ]
         self._command = (
             [*_emulator(self.manifest), *program] if is_foreign(self.manifest) else program
         )

@@ -1,6 +1,6 @@
 """From users' files to a model's inputs, and from its outputs to words and files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from qcompile.data import Preprocess
 from qcompile.data.images import read_image
+from qcompile.detection.photos import draw_boxes, find_in_photo
 from qcompile.errors import QCompileError
 from qcompile.files import staged
 from qcompile.ir import Array
@@ -59,6 +60,28 @@ def describe(outputs: Sequence[Array], metadata: Mapping[str, Any]) -> str:
     names = dict(enumerate(metadata.get("classes", ())))
     best = np.argsort(-scores, kind="stable")[:CLASSES_SHOWN]
     return ", ".join(f"{names.get(index, index)} ({shares[index]:.1%})" for index in best)
+
+
+def detect(
+    module: Any, photos: Sequence[Path], least_score: float, out: Path | None, drawing: Path | None
+) -> Iterator[str]:
+    """A line for each box. Those of one photo may also be saved as an array, or drawn."""
+    if photos[1:] and (out or drawing):
+        raise QCompileError("--out and --draw take a detector's boxes for one photo at a time")
+    metadata = module.manifest["metadata"]
+    names = metadata.get("classes") or list(map(str, range(metadata["detector"]["classes"])))
+    for photo in photos:
+        boxes = find_in_photo(module, module.input_shapes[0], metadata, photo, least_score)
+        if out:
+            save_outputs([boxes], out, photos)
+        if drawing:
+            draw_boxes(photo, boxes, names, drawing)
+        for *corners, label, score in boxes.tolist():
+            yield f"{photo}: {names[int(label)]} ({score:.1%}) at " + " ".join(
+                f"{x:.0f}" for x in corners
+            )
+        if not len(boxes):
+            yield f"{photo}: nothing found"
 
 
 def save_outputs(outputs: Sequence[Array], path: Path, inputs: Sequence[Path]) -> None:

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +15,18 @@ from qcompile.frontend.network import Network, module_path, op_name
 from qcompile.frontend.trace import trace
 from qcompile.methods import METHODS, Method
 from qcompile.methods.claims import assign_claims, select
-from qcompile.passes import Pass, run_passes
-from qcompile.passes.training import PinBatchNormRounding
+from qcompile.passes import Pass, arrange, run_passes
+from qcompile.passes.training import PinBatchNormRounding, TrainingPass
 from qcompile.passes.training.blocks import is_layer
 from qcompile.quantizers.calibration import activation_quantizers, calibrate
+
+
+@dataclass(frozen=True)
+class ApplyMethods(TrainingPass):
+    """Each method's own passes: those that insert quantizers, branches and taps."""
+
+
+STANDARD_PASSES = (PinBatchNormRounding(), ApplyMethods())
 
 
 def prepare(
@@ -31,33 +40,41 @@ def prepare(
 
     `example` is a batch of inputs, or one per argument. `skip` lists globs of module paths that
     stay in float: by default the model's `float_layers`, or its first and last weighted layers.
-    `passes` are training passes to run before the methods' own.
+    `passes` are training passes, which run before the methods' own unless they are placed.
     """
     examples = _as_examples(example)
     methods = [_as_method(m) for m in ([method] if isinstance(method, str | Method) else method)]
     if not any("weight" in each.sites() for each in methods):
         methods[:0] = [_as_method(each.default_base) for each in methods if each.default_base]
     _check_one_update_rule(methods)
-    net = run_passes(trace(model, examples), [*passes, PinBatchNormRounding()])
-
-    layers = list(dict.fromkeys(str(node.target) for node in net.graph.nodes if is_layer(node)))
-    declared = getattr(model, "float_layers", None)
-    outer = layers[:1] + layers[-1:] if declared is None else select(declared, layers)
-    claims = assign_claims(methods, layers, outer, [skip] if isinstance(skip, str) else skip)
-    if any(claims):
-        _report_computed_weights(net)
-    # Methods that claim nothing, and so only watch the network, see it in its final form.
-    for each, claim in sorted(zip(methods, claims, strict=True), key=_attachment_order):
-        each.attach(net, claim)
-    net.methods = nn.ModuleList(methods)
-    net.to(examples[0].device)
-
+    steps = arrange(STANDARD_PASSES, passes)
+    place = steps.index(ApplyMethods())
+    net = run_passes(trace(model, examples), steps[:place])
+    _apply_methods(net, methods, getattr(model, "float_layers", None), skip)
+    net = run_passes(net, steps[place + 1 :]).to(examples[0].device)
     if quantizers := activation_quantizers(net):
         calibrate(net, [tuple(examples)])
         for quantizer in quantizers:
             quantizer.seen.zero_()  # the example may be noise, so real data starts afresh
     freeze(net)  # what cannot be compiled should fail now, not after training
     return net.train(model.training)
+
+
+def _apply_methods(
+    net: Network,
+    methods: list[Method],
+    float_layers: Sequence[str] | None,
+    skip: Sequence[str] | None,
+) -> None:
+    layers = list(dict.fromkeys(str(node.target) for node in net.graph.nodes if is_layer(node)))
+    outer = layers[:1] + layers[-1:] if float_layers is None else select(float_layers, layers)
+    claims = assign_claims(methods, layers, outer, [skip] if isinstance(skip, str) else skip)
+    if any(claims):
+        _report_computed_weights(net)
+    # Methods that claim nothing, and so only watch the network, see it in its final form.
+    for method, claim in sorted(zip(methods, claims, strict=True), key=_attachment_order):
+        method.attach(net, claim)
+    net.methods = nn.ModuleList(methods)
 
 
 def _attachment_order(entry: tuple[Method, object]) -> tuple[bool, bool]:
@@ -98,4 +115,4 @@ def _report_computed_weights(net: Network) -> None:
     for node in net.graph.nodes:
         if op_name(node) in ("conv1d", "conv2d", "linear"):
             name = module_path(node) or node.name
-            warnings.warn(f"{name} stays in float: its weights are computed", stacklevel=3)
+            warnings.warn(f"{name} stays in float: its weights are computed", stacklevel=4)

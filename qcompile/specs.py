@@ -6,23 +6,36 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from qcompile.errors import QCompileError, look_up, unknown_name
+from qcompile.errors import QCompileError, describe, look_up, unknown_name
 
 LIST_SEPARATOR = "/"
+ENTRY_POINTS = {"pass": "qcompile.passes", "method": "qcompile.methods", "model": "qcompile.models"}
 
 
 def resolve(kind: str, spec: str, built_in: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
     """What `NAME`, `package.module:NAME` or `file.py:NAME` means, and any `:key=value,...`."""
     head, _, rest = spec.strip().partition(":")
     attribute, _, options = rest.partition(":")
+    built_in = available(kind, built_in) if head not in built_in else built_in
     if head not in built_in and attribute.isidentifier():
         return load_attribute(head, attribute), _parse_options(spec, options)
-    return look_up(kind, head, built_in), _parse_options(spec, rest)
+    return load(look_up(kind, head, built_in)), _parse_options(spec, rest)
+
+
+def available(kind: str, built_in: Mapping[str, Any]) -> dict[str, Any]:
+    """What is built in, and the entry points of installed packages."""
+    installed = entry_points(group=ENTRY_POINTS[kind]) if kind in ENTRY_POINTS else ()
+    return {**built_in, **{point.name: point for point in installed if point.name not in built_in}}
+
+
+def load(entry: Any) -> Any:
+    return load_attribute(entry.module, entry.attr) if isinstance(entry, EntryPoint) else entry
 
 
 def create(kind: str, spec: str, built_in: Mapping[str, Any], **offered: Any) -> Any:
@@ -48,8 +61,8 @@ def load_attribute(source: str, name: str) -> Any:
     """`name` from a module or a `.py` file, found as `python` would find it from here."""
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
-    except (ImportError, OSError, SyntaxError) as error:
-        raise QCompileError(f"cannot import {source}: {error}") from error
+    except Exception as error:
+        raise QCompileError(f"cannot import {source}: {describe(error)}") from error
     public = {key: value for key, value in vars(module).items() if not key.startswith("__")}
     return look_up(f"name in {source}", name, public)
 

@@ -7,6 +7,7 @@ y = module(x)
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import json
 import os
 import platform
@@ -28,6 +29,27 @@ class ModuleError(ValueError):
     """A build cannot be loaded here, or was given the wrong input."""
 
 
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def manifest_checksum(manifest: dict[str, Any]) -> str:
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    return digest(json.dumps(rest, sort_keys=True).encode())
+
+
+def checked_file(folder: str | Path, manifest: dict[str, Any], name: str) -> Path:
+    """A library that was cut short would crash the process that loads it."""
+    path = Path(folder) / name
+    try:
+        intact = digest(path.read_bytes()) == manifest["files"][name]
+    except OSError as error:
+        raise ModuleError(f"{folder} is not a whole build: {error}") from error
+    if not intact:
+        raise ModuleError(f"{path} was cut short or changed after it was built; build it again")
+    return path
+
+
 def read_manifest(folder: str | Path) -> dict[str, Any]:
     path = Path(folder) / MANIFEST
     try:
@@ -40,6 +62,8 @@ def read_manifest(folder: str | Path) -> dict[str, Any]:
             f"{path} has format version {version}, but this loader reads version {FORMAT_VERSION}; "
             "use the build's own model.py, or upgrade qcompile"
         )
+    if manifest.get("checksum") != manifest_checksum(manifest):
+        raise ModuleError(f"{path} was edited after it was built; build it again")
     return manifest
 
 
@@ -51,9 +75,18 @@ def host_architecture() -> str:
     return machine
 
 
+def _as_floats(x: Any) -> Any:
+    array = np.asarray(x)
+    if array.dtype.kind != "f":  # raw pixels would run, and give nonsense
+        raise ModuleError(
+            f"expected floats, scaled and normalised as in training; got {array.dtype}"
+        )
+    return np.ascontiguousarray(array, np.float32)
+
+
 def check_inputs(inputs: tuple[Any, ...], shapes: list[tuple[int, ...]]) -> list[Any]:
     """The inputs as contiguous float32 batches of one size."""
-    arrays = [np.ascontiguousarray(x, np.float32) for x in inputs]
+    arrays = list(map(_as_floats, inputs))
     if [x.shape[1:] for x in arrays] != shapes or len({len(x) for x in arrays}) > 1:
         expected = " and ".join(f"({', '.join(['N', *map(str, shape)])})" for shape in shapes)
         found = " and ".join(str(x.shape) for x in arrays) or "none"
@@ -73,7 +106,7 @@ class Module:
                 f"{folder} was built for {manifest['target']}, and this machine is "
                 f"{host_architecture()}; `qcompile run` can emulate it"
             )
-        self._library = library = _open_library(Path(folder) / LIBRARY)
+        self._library = library = _open_library(checked_file(folder, manifest, LIBRARY))
         get_model = library[f"qc_get_{manifest['name']}"]
         get_model.restype = ctypes.c_void_p
         library.qc_last_error.restype = ctypes.c_char_p

@@ -42,10 +42,13 @@ class Dot(Microkernel):
         element = self.node.input.type.element
         return element if isinstance(element, Int) else None
 
-    def fits(self, input_span: int, largest_weight: int) -> bool:
-        """Whether the inputs are integers that span no more, and no weight is larger."""
-        x = self.input_range
-        return bool(x and self.input_span <= input_span and self.largest_weight <= largest_weight)
+    @property
+    def inputs_fit_bytes(self) -> bool:
+        return self.input_range is not None and self.input_span <= 255
+
+    @property
+    def fits_bytes(self) -> bool:
+        return self.inputs_fit_bytes and narrowest(self.conv.codebook.levels).itemsize == 1
 
     @property
     def fits_shorts(self) -> bool:
@@ -156,7 +159,7 @@ class Depthwise(Dot):
 
     @property
     def encoding(self) -> Encoding:
-        return self.bytes_from("uint8") if self.fits(255, 2**15) else super().encoding
+        return self.bytes_from("uint8") if self.inputs_fit_bytes else super().encoding
 
     @property
     def reach(self) -> int:
@@ -187,9 +190,7 @@ class ByteDot(Dot):
     form, unit, instructions = "int8", 4, 1
 
     def applies(self) -> bool:
-        return any(map(self.target.has, ("avx512vnni", "avxvnni", "dotprod"))) and self.fits(
-            255, 127
-        )
+        return any(map(self.target.has, ("avx512vnni", "avxvnni", "dotprod"))) and self.fits_bytes
 
     @property
     def encoding(self) -> Encoding:
@@ -208,7 +209,7 @@ class PairedByteDot(Dot):
     spare_registers, latency = 3, 1
 
     def applies(self) -> bool:
-        in_range = self.target.is_x86 and self.fits(255, 127)
+        in_range = self.target.is_x86 and self.fits_bytes
         return in_range and 2 * self.input_span * self.largest_weight < 2**15
 
     @property

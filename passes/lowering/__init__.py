@@ -20,10 +20,12 @@ __all__ = [
     "ShareDuplicates",
     "SinkAffines",
     "pipeline",
+    "simplifications",
 ]
 
 
-def pipeline(estimate: Estimate) -> tuple[LoweringPass, ...]:
+def simplifications() -> tuple[LoweringPass, ...]:
+    """The passes that suit every target."""
     return (
         RemoveDeadCode(),
         FoldBatchNorm(),
@@ -33,6 +35,8 @@ def pipeline(estimate: Estimate) -> tuple[LoweringPass, ...]:
         IntegerThresholds(),  # before merging, which changes how floats round
         MergeAffines(),
         FoldScales(),
-        PackBits(estimate),
-        ShareDuplicates(),
     )
+
+
+def pipeline(estimate: Estimate) -> tuple[LoweringPass, ...]:
+    return *simplifications(), PackBits(estimate), ShareDuplicates()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from qcompile.cli import compiling, running, training
+from qcompile.cli import compiling, listing, running, training
 from qcompile.errors import QCompileError
 from qcompile.runtime import ModuleError
 
@@ -26,6 +26,10 @@ for _command in (
     compiling.inspect,
     running.verify,
     running.bench,
+    compiling.export,
+    training.report,
+    listing.methods,
+    listing.passes,
 ):
     app.command()(_command)
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,11 +17,33 @@ from qcompile.runtime.loader import MANIFEST
 Build = Annotated[Path, Argument(metavar="BUILD", help="A folder that `qcompile build` wrote.")]
 RunOrBuild = Annotated[Path, Argument(metavar="RUN|BUILD")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Passes = Annotated[
+    list[str] | None,
+    Option("--pass", metavar="SPEC", help="file.py:Name[:key=value,after=PASS]; repeatable."),
+]
+Mean = Annotated[
+    list[float] | None, Option(help="Subtracted from pixels in [0, 1]; one, or one a channel.")
+]
+Std = Annotated[
+    list[float] | None, Option(min=1e-9, help="Then divides them; one, or one a channel.")
+]
 Threads = Annotated[int, Option(min=1, max=256)]
 
 
 def is_build(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
+
+
+def with_statistics(
+    metadata: Mapping[str, Any], mean: list[float] | None, std: list[float] | None
+) -> Mapping[str, Any]:
+    from qcompile.data import Preprocess
+
+    if not (mean or std):
+        return metadata
+    stored = Preprocess.stored_in(metadata)
+    given = replace(stored, mean=tuple(mean or stored.mean), std=tuple(std or stored.std))
+    return {**metadata, "preprocess": asdict(given)}
 
 
 def print_figures(figures: Mapping[str, Any], as_json: bool) -> None:

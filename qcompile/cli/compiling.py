@@ -1,51 +1,120 @@
-"""The `build` and `inspect` commands."""
+"""The `build`, `export` and `inspect` commands."""
 
 import json
 import logging
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from qcompile.cli.common import AsJson, RunOrBuild, is_build, print_table
+from qcompile.cli.common import (
+    AsJson,
+    Mean,
+    Passes,
+    RunOrBuild,
+    Std,
+    is_build,
+    print_table,
+    with_statistics,
+)
 from qcompile.errors import QCompileError
 from qcompile.runtime import read_manifest
 
+if TYPE_CHECKING:
+    from qcompile.ir import Graph
+
 log = logging.getLogger(__name__)
 MOST_NAMED = 6
+TUNINGS = Path("tunings.json")
 
 
 def build(
     source: Annotated[
-        Path | None, Argument(metavar="[RUN]", help="By default the latest run.")
+        Path | None, Argument(metavar="[RUN|MODEL.onnx]", help="By default the latest run.")
     ] = None,
     target: Annotated[
         str, Option(help="host, x86, x86-avx512, x86-sse4, arm, arm-dotprod or armv7.")
     ] = "host",
-    passes: Annotated[
-        list[str] | None, Option("--pass", metavar="SPEC", help="file.py:Name; repeatable.")
-    ] = None,
+    passes: Passes = None,
     dump_ir: Annotated[
         Path | None, Option(metavar="DIR", help="Write the IR after each pass.")
     ] = None,
+    check_passes: Annotated[
+        bool, Option("--check-passes", help="Stop at the first pass that changes the result.")
+    ] = False,
+    name: Annotated[
+        str, Option(help="Of the C function, static library and CMake package.")
+    ] = "model",
+    static: Annotated[bool, Option("--static", help="Make `run` need no library.")] = False,
+    tune: Annotated[
+        float | None, Option(metavar="SECONDS", min=0, help="Search for faster schedules.")
+    ] = None,
+    tunings: Annotated[
+        Path | None,
+        Option(metavar="FILE", help=f"Schedules to use; --tune adds to it, by default {TUNINGS}."),
+    ] = None,
+    mean: Mean = None,
+    std: Std = None,
     out: Annotated[
         Path | None, Option(metavar="BUILD", help="By default build/RUN-TARGET.")
     ] = None,
 ) -> None:
-    """Compile a run into a folder that a device can run."""
-    from qcompile import compiler, specs
+    """Compile a run or an ONNX file into a folder that a device can run."""
+    from qcompile import compiler, specs, tuner
+    from qcompile.codegen.targets import find_target
+    from qcompile.codegen.tuning import Tunings
     from qcompile.runs import Run
 
-    run = Run(source) if source else Run.latest()
-    if is_build(run.folder):
-        raise QCompileError(f"{run.folder} is already a build; give the run that it came from")
-    graph = run.graph()
+    source, cpu = source or Run.latest().folder, find_target(target)
+    graph = _read_graph(source)
+    graph = replace(graph, metadata=with_statistics(graph.metadata, mean, std))
     extra = [specs.create("pass", spec, {}) for spec in passes or []]
-    folder = out or Path("build") / f"{run.folder.resolve().name}-{target}"
-    compiler.build(graph, target, folder, extra, dump_ir)
+    if tune is None:
+        schedules = Tunings.load(tunings) if tunings else None
+    else:
+        tunings = tunings or TUNINGS
+        known = Tunings.load(tunings) if tunings.exists() else Tunings()
+        schedules = tuner.tune(compiler.lower(graph, cpu, extra), cpu, tune, known)
+        schedules.save(tunings)
+    stem = source.stem if source.is_file() else source.resolve().name
+    folder = compiler.build(
+        graph,
+        cpu,
+        out or Path("build") / f"{stem}-{target}",
+        extra,
+        dump_ir=dump_ir,
+        check_passes=check_passes,
+        name=name,
+        static=static,
+        tunings=schedules,
+    )
     _report_kernels(read_manifest(folder))
     print(folder)
+
+
+def export(
+    run: Annotated[Path, Argument(metavar="RUN")],
+    out: Annotated[Path, Option(metavar="FILE")],
+    format: Annotated[str, Option(help="onnx, or qonnx for evenly spaced levels.")] = "onnx",
+) -> None:
+    """Write a run's frozen model for other tools."""
+    from qcompile import exchange
+
+    print(exchange.export(_read_graph(run), out, format))
+
+
+def _read_graph(source: Path) -> "Graph":
+    from qcompile.runs import Run
+
+    if is_build(source):
+        raise QCompileError(f"{source} is already a build; give the run that it came from")
+    if not source.is_file():
+        return Run(source).graph()
+    from qcompile.exchange import import_onnx
+
+    return import_onnx(source)
 
 
 def _report_kernels(manifest: dict[str, Any]) -> None:
@@ -63,7 +132,6 @@ def _report_kernels(manifest: dict[str, Any]) -> None:
 def inspect(folder: RunOrBuild, as_json: AsJson = False) -> None:
     """Show each layer's widths and cost and, in a build, its kernel."""
     from qcompile.ir import summarize
-    from qcompile.runs import Run
 
     if is_build(folder):
         manifest = read_manifest(folder)
@@ -71,7 +139,7 @@ def inspect(folder: RunOrBuild, as_json: AsJson = False) -> None:
             key: manifest[key] for key in ("target", "weight_bytes", "arena_bytes", "layers")
         }
     else:
-        summary = summarize(Run(folder).graph())
+        summary = summarize(_read_graph(folder))
     if as_json:
         print(json.dumps(summary))
         return

@@ -9,11 +9,14 @@ from typer import Argument, Option
 from qcompile.cli.common import (
     AsJson,
     Build,
+    Mean,
     RunOrBuild,
+    Std,
     Threads,
     is_build,
     print_figures,
     print_table,
+    with_statistics,
 )
 from qcompile.errors import QCompileError
 from qcompile.runtime import read_manifest
@@ -28,14 +31,24 @@ def run(
     out: Annotated[
         Path | None, Option(metavar="FILE.npy", help="Save the output; FILE.npz for several.")
     ] = None,
+    draw: Annotated[
+        Path | None, Option(metavar="FILE.png", help="Draw a detector's boxes on the photo.")
+    ] = None,
+    min_score: Annotated[float, Option(min=0.001, max=0.999, help="Of a detector's boxes.")] = 0.5,
     threads: Threads = 1,
 ) -> None:
-    """Run a build on files, and print each sample's likeliest classes."""
+    """Run a build on files, and print each sample's likeliest classes, or its boxes."""
     from qcompile import prediction
     from qcompile.execution import open_build
 
     module = open_build(build, threads)
     metadata = module.manifest["metadata"]
+    if "detector" in metadata and all(path.suffix.lower() != ".npy" for path in inputs):
+        for line in prediction.detect(module, inputs, min_score, out, draw):
+            print(line)
+        return
+    if draw:
+        raise QCompileError("--draw needs a detector and a photo")
     labels, arrays = prediction.read_inputs(inputs, module.input_shapes, metadata)
     result = module(*arrays)
     outputs = result if isinstance(result, tuple) else (result,)
@@ -48,20 +61,24 @@ def run(
 def eval(
     folder: RunOrBuild,
     data: Annotated[str, Option(help="A built-in name, a path or a factory.")],
+    mean: Mean = None,
+    std: Std = None,
     threads: Threads = 1,
     as_json: AsJson = False,
 ) -> None:
     """Score a run's frozen model, or a build, on a data set's test split."""
-    from qcompile.evaluation import evaluate
+    from qcompile.evaluation import Predict, evaluate
     from qcompile.execution import open_build
     from qcompile.runs import Run
 
+    model: Predict
     if is_build(folder):
         module = open_build(folder, threads)
-        metrics = evaluate(module, module.input_shapes[0], module.manifest["metadata"], data)
+        model, shapes, metadata = module, module.input_shapes, module.manifest["metadata"]
     else:
         graph = Run(folder).graph()
-        metrics = evaluate(graph, graph.input_shapes[0], graph.metadata, data)
+        model, shapes, metadata = graph, list(graph.input_shapes), graph.metadata
+    metrics = evaluate(model, shapes[0], with_statistics(metadata, mean, std), data)
     print_figures(metrics, as_json)
 
 

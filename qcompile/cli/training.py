@@ -1,10 +1,12 @@
-"""The `train` command."""
+"""The `train` and `report` commands."""
 
 import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from qcompile.cli.common import Passes
 
 
 def train(
@@ -21,6 +23,7 @@ def train(
     init: Annotated[
         str | None, Option(help="A run, a state-dict file or a Hugging Face name to start from.")
     ] = None,
+    passes: Passes = None,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any recipe key; repeatable.")
     ] = None,
@@ -45,6 +48,7 @@ def train(
         "epochs": epochs,
         "seed": seed,
         "init": init,
+        "passes": passes,
     }
     resolved = training.Recipe.of(
         Run(out).record()["recipe"] if resume and out and Run(out).exists() else {},
@@ -60,3 +64,17 @@ def train(
         f"{split} {k} {v:.4f}" for split, metrics in results.items() for k, v in metrics.items()
     ]
     print(run.folder, *figures, sep="  ")
+
+
+def report(
+    run: Annotated[Path, Argument(metavar="RUN")],
+    build: Annotated[
+        Path | None, Argument(metavar="[BUILD]", help="Adds kernels and times.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="FILE.html", help="By default in the run.")] = None,
+) -> None:
+    """Write one HTML page of a run's curves, weights and layers."""
+    from qcompile.report import write_report
+    from qcompile.runs import Run
+
+    print(write_report(Run(run), build, out or run / "report.html"))

@@ -21,6 +21,11 @@ class Preprocess:
     std: tuple[float, ...] = (1.0,)
     centre: float = 1.0
 
+    def __post_init__(self) -> None:
+        paired = 1 in (len(self.mean), len(self.std)) or len(self.mean) == len(self.std)
+        if not (paired and np.isfinite([*self.mean, *self.std]).all() and all(self.std)):
+            raise QCompileError(f"the mean {self.mean} and std {self.std} cannot normalise pixels")
+
     @classmethod
     def measure(cls, data: Data) -> "Preprocess":
         """Statistics of each channel, from evenly spaced training images."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from qcompile.errors import QCompileError
 from qcompile.ir import Array
 
 MOST_CANDIDATES, MOST_BOXES = 1000, 100
@@ -24,6 +25,23 @@ class Detector:
     @classmethod
     def stored_in(cls, metadata: Mapping[str, Any]) -> "Detector | None":
         return cls(**metadata["detector"]) if "detector" in metadata else None
+
+    def check(self, inputs: Sequence[tuple[int, ...]], outputs: Sequence[tuple[int, ...]]) -> None:
+        """Refuse a model whose shapes are not those that this describes."""
+        expected = [
+            (len(sizes) * values, *shape[1:])
+            for sizes, shape in zip(self.sizes, outputs[::2], strict=False)
+            for values in (self.classes, 4)
+        ]
+        ranks = {len(shape) for shape in (*inputs, *outputs)}
+        sides = {len(size) for sizes in self.sizes for size in sizes}
+        levels = len(self.strides), len(self.sizes)
+        if list(outputs) != expected or (ranks, sides, levels) != (
+            {3},
+            {2},
+            (len(outputs) // 2,) * 2,
+        ):
+            raise QCompileError("the model's outputs are not the detector's that it describes")
 
     def anchors(self, output_shapes: Sequence[tuple[int, ...]]) -> Array:
         """Every anchor's centre and size, by level, row, column and anchor."""

@@ -4,7 +4,7 @@ from qcompile.ir import ops
 from qcompile.ir.codebook import Codebook
 from qcompile.ir.graph import Graph, Node, Op
 from qcompile.ir.interpreter import interpret
-from qcompile.ir.rewrite import Shared, rewrite
+from qcompile.ir.rewrite import Shared, match, rewrite
 from qcompile.ir.storage import load, save
 from qcompile.ir.summary import summarize
 from qcompile.ir.types import F32, Array, Bits, Code, Float, Int, IRError, TensorType
@@ -28,6 +28,7 @@ __all__ = [
     "Window",
     "interpret",
     "load",
+    "match",
     "ops",
     "rewrite",
     "save",

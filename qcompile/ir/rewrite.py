@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from qcompile.errors import QCompileError
-from qcompile.ir.graph import Graph, Node, ancestors
+from qcompile.errors import describe
+from qcompile.ir.graph import Graph, Node, Op, ancestors
+from qcompile.ir.types import require
 from qcompile.ir.verifier import error_at
 
 Shared = Callable[[Node], bool]
@@ -30,14 +31,27 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         try:
             node = old.on(*(rewritten[source] for source in old.inputs))
             new = rule(node, lambda other: readers[other] > 1) or node
-        except QCompileError as error:
-            raise error_at(graph, old, str(error)) from error
+            require(isinstance(new, Node), f"the rule returned {type(new).__name__}, not a node")
+        except Exception as error:
+            raise error_at(graph, old, describe(error)) from error
         rewritten[old] = new
         # A node that replaces its own reader has lost that reader.
         readers[new] += old_readers[old] - (new in node.inputs)
         nodes.update(dict.fromkeys(list(ancestors([new], known=nodes))))
     outputs = tuple(rewritten[node] for node in graph.outputs)
     return prune(replace(graph, nodes=tuple(nodes), outputs=outputs))
+
+
+def match(node: Node, *kinds: type[Op]) -> list[Node] | None:
+    """`node`, its first input, that one's and so on, if their ops are of these kinds in turn."""
+    chain = [node]
+    for _ in kinds[1:]:
+        chain += chain[-1].inputs[:1]
+    return (
+        chain
+        if len(chain) == len(kinds) and all(map(isinstance, (n.op for n in chain), kinds))
+        else None
+    )
 
 
 def prune(graph: Graph) -> Graph:

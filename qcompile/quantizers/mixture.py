@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from qcompile.quantizers.base import TINY, Quantized, WeightQuantizer, staircase, straight_through
+from qcompile.quantizers.base import TINY, Quantized, WeightQuantizer, staircase
 
 GRID = 127
 FIRST_SPREAD = 0.5
 
 
 class MixtureWeights(WeightQuantizer):
-    """Codewords live in slots, measured in units of the first weights' RMS. Slot 0 is zero."""
+    """Codewords live in slots, measured in units of the kept weights' RMS. Slot 0 is zero."""
 
     unit: Tensor
     alive: Tensor
@@ -37,7 +37,7 @@ class MixtureWeights(WeightQuantizer):
     def forward(self, weight: Tensor) -> Quantized:
         if self.training:
             # However small, pruned weights would carry a signal, which BatchNorm would magnify.
-            return Quantized(straight_through(weight, weight.detach() * self.tethers[2]), 1.0, ())
+            return Quantized(weight * self.tethers[2], 1.0, ())
         centres = self.centres[self.alive]
         step = centres.abs().max().clamp(min=TINY) / GRID
         levels = (centres / step).round().unique()
@@ -50,7 +50,7 @@ class MixtureWeights(WeightQuantizer):
         )
 
     def assign(self, weight: Tensor, kept: float) -> None:
-        """Give each weight to its likeliest codeword, but at most a share `kept` to non-zeros."""
+        """Give each weight to its likeliest codeword, with zero's prior set to leave `kept`."""
         weight = weight / self.unit
 
         def log_density(slot: int) -> Tensor:
@@ -64,13 +64,17 @@ class MixtureWeights(WeightQuantizer):
             choice.lerp_(choice.new_tensor(slot), (density - best).gt_(0))
             best.clamp_(min=density)
         margin = best.sub_(log_density(0)).add_(self.correlation.clamp(0.05, 0.95).logit_())
-        candidates, allowed = margin[margin > 0], max(1, int(kept * margin.numel()))
-        least = (
-            candidates.kthvalue(len(candidates) - allowed).values
-            if len(candidates) > allowed
-            else 0
-        )
+        pruned = min(round((1 - kept) * margin.numel()), margin.numel() - 1)
+        least = margin.flatten().kthvalue(pruned).values if pruned else -torch.inf
         self.members.copy_(choice.mul_(margin.gt_(least)))
+
+    def rescale(self, weight: Tensor) -> None:
+        """Follow the weights, whose scale BatchNorm leaves free to drift."""
+        kept = self.tethers[2]
+        unit = ((weight.square() * kept).sum() / kept.sum().clamp(min=1)).sqrt()
+        unit = torch.where(unit > TINY, unit, self.unit)
+        self.centres *= self.unit / unit
+        self.unit.copy_(unit)
 
     def tether(self) -> None:
         """Take up changes to the slots and their members."""

@@ -4,6 +4,7 @@ import json
 import logging
 import pickle
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from qcompile.errors import QCompileError
 from qcompile.runs import Run
 
 log = logging.getLogger(__name__)
+
+MOST_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,20 @@ class Initial:
             "missing from it": [key for key in own if key not in self.tensors],
             "not in the model": [k for k in self.tensors if k not in loaded and k not in resized],
         }
-        lines = [f"  {kind}: {', '.join(keys)}" for kind, keys in problems.items() if keys]
+        lines = [f"  {kind}: {_listed(keys, loaded)}" for kind, keys in problems.items() if keys]
         if not loaded & own.keys():
             raise QCompileError("\n".join([f"no weights of {self.source} fit the model", *lines]))
         if lines:
             log.warning("\n".join([f"some keys of {self.source} were not loaded", *lines]))
+
+
+def _listed(keys: list[str], loaded: set[str]) -> str:
+    """A large module of which nothing was loaded stands for its keys."""
+    counts = Counter(key.partition(".")[0] for key in keys)
+    partly_loaded = {key.partition(".")[0] for key in loaded}
+    whole = {top for top, count in counts.items() if count > MOST_LISTED} - partly_loaded
+    names = (f"{top}.*" if (top := key.partition(".")[0]) in whole else key for key in keys)
+    return ", ".join(dict.fromkeys(names))
 
 
 def read_initial(source: str) -> Initial:

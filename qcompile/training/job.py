@@ -17,10 +17,11 @@ from qcompile.evaluation import score
 from qcompile.files import staged
 from qcompile.frontend.freezer import freeze
 from qcompile.frontend.network import Network
+from qcompile.passes import run_passes
 from qcompile.runs import Run
 from qcompile.training.batches import Batches
 from qcompile.training.initial import Initial, read_initial
-from qcompile.training.networks import make_network
+from qcompile.training.networks import make_network, recipe_passes
 from qcompile.training.ranks import Ranks, join_ranks
 from qcompile.training.recipe import Recipe
 from qcompile.training.trainer import Trainer
@@ -81,6 +82,7 @@ def _train(recipe: Recipe, run: Run, resume: bool, ranks: Ranks) -> None:
     graph = freeze(net)
     if not ranks.leads:
         return
+    graph = run_passes(graph, recipe_passes(recipe, "lowering"))
     graph = replace(graph, metadata={**graph.metadata, **metadata})
     _save_model(run, net, graph)
     splits = {"validation": data.validation, "test": data.test if recipe.test else None}

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from qcompile import specs
 from qcompile.errors import QCompileError
 from qcompile.frontend.network import Network
 from qcompile.models import MODELS
+from qcompile.passes import Pass
 from qcompile.preparation import prepare
 from qcompile.runs import Run
 from qcompile.training.initial import Initial, read_initial
@@ -28,13 +30,24 @@ def make_network(
         initial = replace(initial, tensors=adapt(initial.tensors))
     # Weights load before `prepare`, since quantizers start from them; quantizers' state after.
     loaded = initial.load_into(model) if initial else set()
-    passes = [specs.create("training pass", spec, {}) for spec in recipe.passes]
+    passes = recipe_passes(recipe, "training")
     net = prepare(model, torch.randn(2, *shape), recipe.method, recipe.skip, passes)
     if initial:
         own_state = {k: v for k, v in initial.tensors.items() if k not in loaded}
         loaded |= Initial(initial.source, own_state).load_into(net)
         initial.report(model, loaded)
     return net
+
+
+def recipe_passes(recipe: Recipe, stage: str) -> list[Any]:
+    """Its lowering passes run on the frozen graph, so that a run never has `build` run code."""
+    passes = [specs.create("pass", spec, {}) for spec in recipe.passes]
+    for spec, step in zip(recipe.passes, passes, strict=True):
+        if not isinstance(step, Pass):
+            raise QCompileError(f"{spec} is not a pass")
+        if step.stage == "lowering" and (step.before or step.after):
+            raise QCompileError(f"to place {step.name} among the lowering passes, give it to build")
+    return [step for step in passes if step.stage == stage]
 
 
 def load_network(folder: str) -> Network:

@@ -3,6 +3,7 @@
 #define QCOMPILE_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -39,6 +40,13 @@ QC_API int qc_output_count(const qc_model *model);
 QC_API const qc_tensor *qc_input(const qc_model *model, int index);
 QC_API const qc_tensor *qc_output(const qc_model *model, int index);
 
+/* The name of a class, in UTF-8; NULL if the model names none with that index. */
+QC_API const char *qc_class_name(const qc_model *model, int index);
+
+/* Makes one sample of the first input from an image of its size, scaled and normalised as in
+   training. `pixels` holds rows of pixels, each with a byte for every channel. */
+QC_API qc_status qc_prepare_pixels(const qc_model *model, const uint8_t *pixels, float *input);
+
 /* Checks the CPU, allocates all that qc_run needs, and unpacks the weights. `threads` counts the
    caller's own. */
 QC_API qc_status qc_create(const qc_model *model, int threads, qc_instance **instance);
@@ -46,6 +54,19 @@ QC_API qc_status qc_create(const qc_model *model, int threads, qc_instance **ins
 /* `inputs` and `outputs` hold a pointer for each tensor, to `batch` samples one after another. */
 QC_API qc_status qc_run(qc_instance *instance, const float *const *inputs, float *const *outputs,
                         size_t batch);
+
+/* An object that a detector found. Its corners are in the pixels of the model's input. */
+typedef struct {
+  float left, top, right, bottom;
+  float score;
+  int label;
+} qc_box;
+
+/* Turns a detector's `outputs` for one sample into boxes, best first. It keeps those that score
+   over `least_score`, and drops any that overlaps a better one of its class by over `most_overlap`
+   (intersection over union). `*count` gives the room in `boxes`, and receives their number. */
+QC_API qc_status qc_find_boxes(const qc_model *model, const float *const *outputs, float least_score,
+                               float most_overlap, qc_box *boxes, size_t *count);
 
 /* Accepts NULL. */
 QC_API void qc_destroy(qc_instance *instance);

@@ -1,11 +1,10 @@
-/* The public interface: creates an instance, and walks a model's steps. */
-#include <stdarg.h>
-#include <stdio.h>
+/* Creates an instance, and walks a model's steps. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
 #include "cpu.h"
+#include "error.h"
 #include "pool.h"
 #include "program.h"
 #include "unpack.h"
@@ -22,31 +21,6 @@ struct qc_instance {
   qc_observer *observer;
   void *observer_context;
 };
-
-static _Thread_local char last_error[256];
-
-__attribute__((format(printf, 2, 3))) static qc_status fail(qc_status status, const char *format,
-                                                            ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  vsnprintf(last_error, sizeof last_error, format, arguments);
-  va_end(arguments);
-  return status;
-}
-
-const char *qc_last_error(void) { return last_error; }
-
-int qc_input_count(const qc_model *model) { return model->input_count; }
-
-int qc_output_count(const qc_model *model) { return model->output_count; }
-
-const qc_tensor *qc_input(const qc_model *model, int index) {
-  return index >= 0 && index < model->input_count ? &model->inputs[index] : NULL;
-}
-
-const qc_tensor *qc_output(const qc_model *model, int index) {
-  return index >= 0 && index < model->output_count ? &model->outputs[index] : NULL;
-}
 
 static size_t round_up(size_t size, size_t multiple) {
   return (size + multiple - 1) / multiple * multiple;
@@ -69,18 +43,19 @@ static qc_status start_threads(qc_instance *instance) {
   qc_pool_destroy(instance->pool);
   instance->pool = qc_pool_create(instance->threads - 1);
   if (instance->pool) return QC_OK;
-  return fail(QC_OUT_OF_RESOURCES, "cannot start %d threads", instance->threads);
+  return qc_fail(QC_OUT_OF_RESOURCES, "cannot start %d threads", instance->threads);
 }
 
 static qc_status allocate(qc_instance *instance) {
   const qc_model *model = instance->model;
   size_t weight_bytes = round_up(model->unpacked_bytes, ALIGNMENT);
-  uint8_t *weights = reserve(instance, weight_bytes + model->arena_bytes);
+  size_t bytes = weight_bytes + model->arena_bytes;
+  uint8_t *weights = reserve(instance, bytes);
   qc_frame *frame = &instance->frame;
   frame->inputs = calloc((size_t)model->input_count, sizeof *frame->inputs);
   frame->outputs = calloc((size_t)model->output_count, sizeof *frame->outputs);
   if (!weights || !frame->inputs || !frame->outputs)
-    return fail(QC_OUT_OF_RESOURCES, "cannot allocate %zu bytes", weight_bytes + model->arena_bytes);
+    return qc_fail(QC_OUT_OF_RESOURCES, "cannot allocate %zu bytes", bytes);
   for (int i = 0; i < model->layer_count; i++) qc_unpack(&model->layers[i], weights);
   frame->weights = weights;
   frame->arena = weights + weight_bytes;
@@ -89,16 +64,18 @@ static qc_status allocate(qc_instance *instance) {
 
 qc_status qc_create(const qc_model *model, int threads, qc_instance **result) {
   if (result) *result = NULL;
-  if (!model || !result) return fail(QC_BAD_ARGUMENT, "qc_create was given a null pointer");
+  if (!model || !result) return qc_fail(QC_BAD_ARGUMENT, "qc_create was given a null pointer");
+  if (model->version != QC_PROGRAM_VERSION)
+    return qc_fail(QC_BAD_ARGUMENT, "this model and its runtime come from different releases");
   if (threads < 1 || threads > QC_MAX_THREADS)
-    return fail(QC_BAD_ARGUMENT, "threads must be 1 to %d, not %d", QC_MAX_THREADS, threads);
+    return qc_fail(QC_BAD_ARGUMENT, "threads must be 1 to %d, not %d", QC_MAX_THREADS, threads);
   for (const char *const *feature = model->features; *feature; feature++)
     if (!qc_cpu_has(*feature))
-      return fail(QC_UNSUPPORTED_CPU, "this CPU lacks %s, which a build for %s needs", *feature,
+      return qc_fail(QC_UNSUPPORTED_CPU, "this CPU lacks %s, which a build for %s needs", *feature,
                   model->target);
 
   qc_instance *instance = calloc(1, sizeof *instance);
-  if (!instance) return fail(QC_OUT_OF_RESOURCES, "cannot allocate an instance");
+  if (!instance) return qc_fail(QC_OUT_OF_RESOURCES, "cannot allocate an instance");
   instance->model = model;
   instance->threads = threads;
   qc_status status = allocate(instance);
@@ -149,16 +126,16 @@ static void run_sample(qc_instance *instance) {
 qc_status qc_run(qc_instance *instance, const float *const *inputs, float *const *outputs,
                  size_t batch) {
   if (!instance || !inputs || !outputs)
-    return fail(QC_BAD_ARGUMENT, "qc_run was given a null pointer");
+    return qc_fail(QC_BAD_ARGUMENT, "qc_run was given a null pointer");
   const qc_model *model = instance->model;
   qc_status status = start_threads(instance); /* again, in the child of a fork */
   for (size_t sample = 0; sample < batch && status == QC_OK; sample++) {
     for (int i = 0; i < model->input_count; i++) {
-      if (!inputs[i]) return fail(QC_BAD_ARGUMENT, "input %d is null", i);
+      if (!inputs[i]) return qc_fail(QC_BAD_ARGUMENT, "input %d is null", i);
       instance->frame.inputs[i] = inputs[i] + sample * model->inputs[i].size;
     }
     for (int i = 0; i < model->output_count; i++) {
-      if (!outputs[i]) return fail(QC_BAD_ARGUMENT, "output %d is null", i);
+      if (!outputs[i]) return qc_fail(QC_BAD_ARGUMENT, "output %d is null", i);
       instance->frame.outputs[i] = outputs[i] + sample * model->outputs[i].size;
     }
     run_sample(instance);

@@ -57,7 +57,18 @@ typedef struct {
   int32_t listed_step_bytes;
 } qc_layer;
 
+/* A detector's pyramid level, whose outputs are its scores and then its boxes' offsets. */
+typedef struct {
+  int stride, anchors;
+  const float *sizes; /* each anchor's width and height */
+} qc_level;
+
+/* Two static libraries in one program share the first one's runtime, so this rises with every
+   change to these structures. */
+#define QC_PROGRAM_VERSION 1
+
 struct qc_model {
+  int version;
   const char *target;
   const char *const *features; /* that the CPU must have; ends with NULL */
   int input_count, output_count, step_count, layer_count;
@@ -65,6 +76,10 @@ struct qc_model {
   const qc_step *steps;
   const qc_layer *layers;
   size_t arena_bytes, unpacked_bytes;
+  int class_count, level_count, statistics_count;
+  const char *const *class_names;
+  const qc_level *levels;
+  const float *mean, *deviation; /* of the pixels: one for all channels, or one for each */
 };
 
 /* Called after each step; the `run` program profiles and traces with it. */

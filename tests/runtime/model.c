@@ -26,7 +26,7 @@ static const qc_tensor tensor = {2, shape, LENGTH};
 static const char *const no_features[] = {NULL};
 
 const qc_model *test_model(void) {
-  static const qc_model model = {.target = "test",
+  static const qc_model model = {.version = QC_PROGRAM_VERSION, .target = "test",
                                  .features = no_features,
                                  .input_count = 1,
                                  .output_count = 1,

@@ -78,12 +78,13 @@ def rearrange(x: Value, batch: int, run: Callable[[Tensor], Any]) -> Value | lis
             torch.equal(numbers[sample], numbers[0] + sample * size) for sample in range(batch)
         )
         supported(within and numbers[0].max() < size, "mixing or picking samples of the batch")
-        return Value(_gather(x, numbers[:1].numpy()), tuple(numbers.shape[1:]))
+        return Value(gather(x, numbers[:1].numpy()), tuple(numbers.shape[1:]))
 
     return convert(moved) if isinstance(moved, Tensor) else [convert(part) for part in moved]
 
 
-def _gather(x: Value, numbers: Array) -> Node:
+def gather(x: Value, numbers: Array) -> Node:
+    """The elements of `x` whose numbers, in PyTorch's order, a batch of one lists."""
     height, width, channels = x.node.type.shape
     wanted = to_channels_last(numbers)[0]
     channel, row, column = np.unravel_index(wanted, (channels, height, width))

@@ -25,7 +25,7 @@ def max_pool(
     return_indices: bool = False,
 ) -> Node:
     window = _window(input, kernel_size, stride, padding, dilation)
-    return ops.MaxPool(_rounded_up(window, input) if ceil_mode else window)(input.node)
+    return ops.MaxPool(rounded_up(window, input) if ceil_mode else window)(input.node)
 
 
 @converts("avg_pool1d", "avg_pool2d")
@@ -41,7 +41,7 @@ def avg_pool(
     supported(divisor_override is None, "divisor_override")
     window = _window(input, kernel_size, stride, padding, 1)
     counted = window.padding if count_include_pad else NO_PADDING
-    return ops.AvgPool(_rounded_up(window, input) if ceil_mode else window, counted)(input.node)
+    return ops.AvgPool(rounded_up(window, input) if ceil_mode else window, counted)(input.node)
 
 
 @converts("adaptive_avg_pool1d", "adaptive_avg_pool2d")
@@ -104,7 +104,7 @@ def _window(x: Value, size: Any, stride: Any, padding: Any, dilation: Any) -> Wi
     )
 
 
-def _rounded_up(window: Window, x: Value) -> Window:
+def rounded_up(window: Window, x: Value) -> Window:
     """`ceil_mode`: one more window where inputs are left over, unless it starts in the padding."""
 
     def padding(axis: int) -> tuple[int, int]:

@@ -45,9 +45,9 @@ class CIBCNN(Method):
     margin: Annotated[float, Field(ge=0)] = 0.003
     agreement: Annotated[float, Field(ge=0)] = 300
     every: Annotated[int, Field(ge=1)] = 100
-    episodes: Annotated[int, Field(ge=1)] = 8
-    until: Annotated[float, Field(ge=0, le=1)] = 0.6
-    lr: Annotated[float, Field(gt=0)] = 0.01
+    episodes: Annotated[int, Field(ge=1)] = 10
+    until: Annotated[float, Field(ge=0, le=1)] = 0.85
+    lr: Annotated[float, Field(gt=0)] = 0.02
 
     def sites(self) -> tuple[Site, ...]:
         return ("accumulator",)
@@ -185,6 +185,7 @@ def _view(real: Tensor, sums: Tensor, nudged: Tensor) -> LayerView:
     sizes = sums[:: max(1, rows * channels**2 // PAIRED_VALUES) | 1].abs()
     advantage = (sizes[:, :, None] - sizes[:, None]).sign_().mean(0)
     # A nudge matters only where a student's sum is near enough to zero to change its sign.
-    doubtful = nudged.abs() < nudged.abs().mean(0) / 4
-    evidence = standardised(sums).T @ (real.sign() * doubtful) / rows
+    sizes = torch.stack([sums, nudged]).abs_()
+    doubtful = sizes.lt_(sizes.mean(1, keepdim=True) / 4)
+    evidence = standardised(sums).T @ doubtful.mul_(real.sign()) / rows
     return LayerView(advantage.cpu(), evidence.cpu(), _agreement(real, nudged).cpu())

@@ -15,6 +15,8 @@ from qcompile.methods.cibcnn.policy import Action, Policy, Proposal
 MOST_ACTIONS = 4  # in an episode
 DISCOUNT, BASELINE_MOMENTUM = 0.5, 0.1
 ACTION_WEIGHT = 0.2  # an action has one noisy reward, where its edges have one each
+ACTION_PRIOR, PULL_TO_PRIOR = torch.tensor([2.5, 0.5, -1, -1, -1]), 0.05
+"""Its first edges are bad ones. Were it free to stop creating, it would never learn better."""
 CHANNELS_PER_MOVE = 4  # one edge moves the loss too little to measure, so an action takes several
 
 
@@ -22,7 +24,7 @@ class LayerView(NamedTuple):
     """What one batch shows of a layer."""
 
     advantage: Tensor  # [teacher, student]: the mean of sign(|teacher| - |student|)
-    evidence: Tensor  # how a teacher's sum correlates with what a student's sum misses
+    evidence: Tensor  # how well a teacher tells a student's real sign; without and with edges
     agreement: Tensor  # for each student, how often its sign is the real convolution's
 
 
@@ -56,6 +58,7 @@ class Miner(Agent):
         edges = [graph.clone() for graph in start]
         loss, views = environment(edges)
         played: list[list[tuple[Move, Tensor]]] = [[] for _ in edges]
+        drift = torch.zeros(())
         for _ in range(MOST_ACTIONS):
             proposals = self.networks["policy"](list(map(self._state, edges, views)))
             moves = {
@@ -65,29 +68,36 @@ class Miner(Agent):
             }
             if not moves:
                 break
+            drift = drift + sum(proposals[layer].actions.square().sum() for layer in moves)
             (before, old_views), (loss, views) = (loss, views), environment(edges)
             progress = (before - loss > self.rules.margin) - (loss - before > self.rules.margin)
             for layer, move in moves.items():
                 played[layer].append(
                     (move, self._rewards(move, progress, old_views[layer], views[layer]))
                 )
-        self.descend(-torch.stack(list(map(self._objective, played))).sum(), "policy")
+        self.descend(PULL_TO_PRIOR * drift - sum(map(self._objective, played)), "policy")
         return edges
 
     def _state(self, edges: Tensor, view: LayerView) -> Tensor:
-        measured = [x / (x.square().mean().sqrt() + 1e-6) for x in (view.advantage, view.evidence)]
-        return torch.stack([(edges != 0).float(), edges / self.influences.max(), *measured])
+        measured = [x / (x.square().mean().sqrt() + 1e-6) for x in (view.advantage, *view.evidence)]
+        suited = [edges.sign() * evidence for evidence in measured[1:]]
+        return torch.stack(
+            [(edges != 0).float(), edges / self.influences.max(), *measured, *suited]
+        )
 
     def _move(self, edges: Tensor, proposal: Proposal) -> Move:
         """Draw an action, and apply it to `edges`."""
-        flat, choices = edges.view(-1), proposal.actions.log_softmax(0)
+        flat = edges.view(-1)
+        room = graphs.most_edges(len(edges), self.rules.density) - int(flat.count_nonzero())
+        is_barred = torch.tensor([action == Action.CREATE and room <= 0 for action in Action])
+        choices = (
+            (proposal.actions + ACTION_PRIOR).masked_fill(is_barred, -torch.inf).log_softmax(0)
+        )
         action = Action(int(torch.multinomial(choices.exp(), 1, generator=self.random)))
         count, candidates = max(1, len(edges) // CHANNELS_PER_MOVE), flat != 0
         scores = torch.zeros_like(proposal.edges)
         if action == Action.CREATE:
-            count = min(
-                count, graphs.most_edges(len(edges), self.rules.density) - int(candidates.sum())
-            )
+            count = min(count, room)
             candidates, scores = (
                 graphs.open_places(edges).flatten(),
                 functional.logsigmoid(proposal.edges),

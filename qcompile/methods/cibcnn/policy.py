@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 BLOCK, HIDDEN, WIDTH = 16, 32, 8
-PLANES = 4
-"""A state's planes: the edges, their K, and two measurements of each pair of channels."""
+PLANES = 7
+"""The edges, their K, three measurements of each pair, and how two of those suit its K."""
 
 
 class Action(IntEnum):
@@ -20,7 +20,7 @@ class Action(IntEnum):
 class Proposal(NamedTuple):
     """Logits, with pairs of channels flattened."""
 
-    actions: Tensor
+    actions: Tensor  # added to the miner's prior
     edges: Tensor  # of the probability P that an edge should exist
     influences: Tensor  # [pairs, choices of K]
 
@@ -47,8 +47,6 @@ class Policy(nn.Module):
             nn.Conv2d(PLANES, 2 * WIDTH, 1), nn.ReLU(), nn.Conv2d(2 * WIDTH, 1 + influences, 1)
         )
         self.actions = nn.Linear(HIDDEN, len(Action))
-        # It starts from an empty graph, where only creating can teach it anything.
-        self.action_prior = nn.Buffer(torch.tensor([2.0, 0, 0, -1, -1]))
 
     def forward(self, states: Sequence[Tensor]) -> list[Proposal]:
         hidden, proposals = torch.zeros(1, HIDDEN), []
@@ -70,6 +68,10 @@ class Policy(nn.Module):
             )
             # P starts low, where it still tells pairs apart.
             proposals.append(
-                Proposal(self.actions(hidden[0]) + self.action_prior, pairs[:, 0] - 4, pairs[:, 1:])
+                Proposal(
+                    self.actions(hidden[0]),
+                    pairs[:, 0] - 4,
+                    pairs[:, 1:],
+                )
             )
         return proposals

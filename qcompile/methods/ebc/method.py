@@ -35,7 +35,7 @@ class EBC(QuantizingMethod):
 
     codewords: Annotated[int, Field(ge=3, le=32)] = 4
     keep: Share = 0.2
-    tau: Annotated[float, Field(gt=0)] = 0.003
+    tau: Annotated[float, Field(gt=0)] = 0.01
     agents: bool = True
     every: Annotated[int, Field(ge=1)] = 1
     lr: Annotated[float, Field(gt=0)] = 1e-3
@@ -131,6 +131,7 @@ class EBC(QuantizingMethod):
         """For each slot, the moments of its weights and correlations, and its mean surprise."""
         rows, surprises = [], []
         for layer, mixture in self._mixtures():
+            mixture.rescale(layer.weight)
             mean, deviation = mixture.moments(layer.weight / mixture.unit)
             mean = torch.where(mixture.counts() > 0, mean, mixture.centres)
             rows.append(torch.stack([mean, deviation, *mixture.moments(mixture.correlation)], 1))

@@ -1,0 +1,9 @@
+#ifndef QCOMPILE_ERROR_H
+#define QCOMPILE_ERROR_H
+
+#include "qcompile.h"
+
+/* Sets this thread's last error, and returns `status`. */
+__attribute__((format(printf, 2, 3))) qc_status qc_fail(qc_status status, const char *format, ...);
+
+#endif

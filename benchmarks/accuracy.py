@@ -1,0 +1,69 @@
+"""Trains the rows of a study in studies.toml, and records what their builds score.
+
+Run it from the repository's root. A run that was interrupted is continued.
+"""
+
+import argparse
+import json
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from records import cpu_name, update_record
+
+STUDIES = tomllib.loads((Path(__file__).parent / "studies.toml").read_text())
+
+
+def qcompile(*arguments: object) -> str:
+    command = [sys.executable, "-P", "-m", "qcompile", *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def measure(study: dict[str, Any], row: str, seed: int, run: Path, data: str) -> dict[str, Any]:
+    flags = shlex.split(f"{study['train']} {study['rows'][row]}")
+    qcompile("train", *flags, "--data", data, "--seed", seed, "--resume", "--out", run)
+    build = run / "host"
+    qcompile("build", run, "--out", build)
+    qcompile("verify", build)
+    if study.get("arm"):
+        qcompile("build", run, "--target", "arm", "--out", run / "arm")
+        qcompile("verify", run / "arm")
+    summary = json.loads(qcompile("inspect", build, "--json"))
+    metrics = run / "metrics.jsonl"
+    epochs = metrics.read_text().splitlines() if metrics.exists() else []
+    last_epoch = json.loads(epochs[-1]) if epochs else {}
+    return {
+        **json.loads(qcompile("eval", build, "--data", data, "--json")),
+        "weight_bytes": summary["weight_bytes"],
+        "weight_bits": max(layer["weight_bits"] for layer in summary["layers"]),
+        **{key: round(value, 5) for key, value in last_epoch.items() if "/" in key},
+        "cpu": cpu_name(),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("rows", nargs="*", help="by default all")
+    parser.add_argument("--data", help="the folder of the study's data set")
+    parser.add_argument("--seed", type=int, help="by default all that the study asks for")
+    parser.add_argument("--time", action="store_true", help="only time the finished builds")
+    options = parser.parse_args()
+    study = STUDIES[options.study]
+    for row in options.rows or study["rows"]:
+        seeds = range(study.get("seeds", {}).get(row, 1))
+        for seed in seeds if options.seed is None else [options.seed]:
+            run = Path("runs") / options.study / f"{row}-{seed}"
+            if options.time:
+                figures = json.loads(qcompile("bench", run / "host", "--json"))
+            else:
+                figures = measure(study, row, seed, run, options.data or study["data"])
+            update_record(options.study, f"{row}/{seed}", figures)
+            print(run, json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()

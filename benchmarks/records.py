@@ -1,0 +1,29 @@
+"""The latest figures of each benchmark, from which tables.py writes the docs' tables."""
+
+import fcntl
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def cpu_name() -> str:
+    described = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return described[1] if described else "unnamed CPU"
+
+
+def read_record(benchmark: str) -> dict[str, dict[str, Any]]:
+    return json.loads((RESULTS / f"{benchmark}.json").read_text())
+
+
+def update_record(benchmark: str, row: str, figures: dict[str, Any]) -> None:
+    with (RESULTS / f"{benchmark}.json").open("a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # rows may train side by side
+        file.seek(0)
+        record = json.loads(file.read() or "{}")
+        record[row] = record.get(row, {}) | figures
+        lines = (f"{json.dumps(key)}: {json.dumps(record[key])}" for key in sorted(record))
+        file.truncate(0)
+        file.write("{\n" + ",\n".join(lines) + "\n}\n")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from qcompile import ir
 from qcompile.codegen.driver import CONSTANTS_FILE, Driver, kernel_symbol
-from qcompile.codegen.linker import RUNTIME, Toolchain
+from qcompile.codegen.linker import RUNTIME, RUNTIME_SYMBOLS, Toolchain
 from qcompile.codegen.manifest import describe
 from qcompile.codegen.program import Program, compile_functions
 from qcompile.runtime.loader import LIBRARY, MANIFEST, digest, manifest_checksum
@@ -42,7 +42,7 @@ def emit(program: Program, folder: Path, name: str, static: bool = False) -> Non
         kernels = _write_objects(program, name, scratch)
         toolchain = Toolchain(program.target, scratch, name)
         objects = [*toolchain.objects("driver.c"), *kernels]
-        toolchain.shared_library(objects, LIBRARY)
+        toolchain.shared_library(objects, LIBRARY, [*RUNTIME_SYMBOLS, f"qc_get_{name}"])
         toolchain.static_library(objects, archive)
         if static:
             toolchain = replace(toolchain, static=True)

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -12,9 +12,17 @@ from qcompile.errors import QCompileError
 
 RUNTIME = Path(str(files("qcompile.runtime"))).resolve()
 _LIBRARY_SOURCES = ("boxes.c", "cpu.c", "error.c", "instance.c", "model.c", "pool.c", "unpack.c")
-_EXPORTS = (
-    "qc_create; qc_destroy; qc_run; qc_observe; qc_last_error; qc_input*; qc_output*; "
-    "qc_class_name; qc_prepare_pixels; qc_find_boxes"
+RUNTIME_SYMBOLS = (
+    *(
+        "qc_create",
+        "qc_destroy",
+        "qc_run*",
+        "qc_observe",
+        "qc_last_error",
+        "qc_input*",
+        "qc_output*",
+    ),
+    *("qc_class_name", "qc_prepare_pixels", "qc_find_boxes"),
 )
 
 
@@ -34,8 +42,8 @@ class Toolchain:
             *(self._compile(RUNTIME / "src" / s, cache=True) for s in _LIBRARY_SOURCES),
         ]
 
-    def shared_library(self, objects: Sequence[str], out: str) -> None:
-        exports = f"{{ global: {_EXPORTS}; qc_get_{self.name}; local: *; }};\n"
+    def shared_library(self, objects: Sequence[str], out: str, symbols: Iterable[str]) -> None:
+        exports = f"{{ global: {'; '.join(symbols)}; local: *; }};\n"
         (self.scratch / "exports.map").write_text(exports)
         flags = ["-shared", f"-Wl,-soname,{out}", "-Wl,--version-script=exports.map", "-Wl,-z,defs"]
         self._cc(*flags, *objects, "-o", out)

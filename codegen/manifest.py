@@ -42,6 +42,7 @@ def _layer(step: Step, number: int) -> dict[str, Any]:
     layer = describe_layer(step.head) | {
         "kernel": step.microkernel.kind,
         "inner_loop": type(step.microkernel).__name__,
+        "plane_pairs": step.microkernel.passes,
         "step": number,
     }
     return layer | ({"reason": step.head.note} if step.head.note else {})

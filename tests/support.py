@@ -4,11 +4,13 @@ import os
 import shutil
 import tempfile
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import qcompile
@@ -16,10 +18,11 @@ from qcompile import ir
 from qcompile.codegen.targets import TARGETS, Target, find_target, runs_here
 from qcompile.execution import open_build
 from qcompile.runtime.loader import host_architecture
-from qcompile.training import Recipe
+from qcompile.training import Recipe, train
 from qcompile.verification import verify
 
 ALL_TARGETS = list(TARGETS)
+REPOSITORY = Path(__file__).parents[1]
 
 
 class Lambda(nn.Module):
@@ -129,3 +132,61 @@ def tiny_recipe(method, **settings):
     return Recipe.of(
         {"model": "cnn:width=8", "method": method, "batch_size": 32, "lr": 0.01}, settings
     )
+
+
+def method_spec(name):
+    """A method's spec for `tiny_recipe`, with agents that act within a short run."""
+    if name == "distill" and not Path("teacher").exists():
+        train(tiny_recipe("float", steps=40), "teacher")
+    options = {"distill": ":teacher=teacher", "cibcnn": ":every=5,episodes=2", "admm": ":every=7"}
+    return name + options.get(name, "")
+
+
+def same_weights(first, second):
+    """Whether two runs froze to the same bytes."""
+    files = ("graph.json", "graph.safetensors", "weights.safetensors")
+    return all((Path(first) / f).read_bytes() == (Path(second) / f).read_bytes() for f in files)
+
+
+def save_image(path, pixels, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    image.save(path, **options)
+
+
+def image_folders(root, classes=("cat", "dog"), side=12, count=6, splits=("train", "test")):
+    """Classes that differ in brightness."""
+    random = np.random.default_rng(0)
+    for split, (label, name), number in product(splits, enumerate(classes), range(count)):
+        pixels = random.integers(0, 60, (side, side, 3)) + 190 * label // max(1, len(classes) - 1)
+        save_image(Path(root) / split / name / f"{number}.png", pixels.astype(np.uint8))
+    return str(root)
+
+
+def voc_folder(root, count=8, size=(96, 64)):
+    """Pictures of a red and a blue square; returns each picture's boxes, counted from 0."""
+    root, random, truth = Path(root), np.random.default_rng(0), {}
+    for name in ("Annotations", "ImageSets/Main"):
+        (root / name).mkdir(parents=True)
+    for stem in (f"image{number}" for number in range(count)):
+        pixels, objects, truth[stem] = np.full((size[1], size[0], 3), 120, np.uint8), "", {}
+        for half, (name, colour) in enumerate({"blue": (0, 0, 255), "red": (255, 0, 0)}.items()):
+            x, y = half * size[0] // 2 + random.integers(20), random.integers(size[1] - 28)
+            pixels[y : y + 26, x : x + 26], truth[stem][name] = colour, [x, y, x + 26, y + 26]
+            objects += voc_object(name, x + 1, y + 1, x + 26, y + 26)
+        save_image(root / "JPEGImages" / f"{stem}.png", pixels)
+        (root / "Annotations" / f"{stem}.xml").write_text(voc_annotation(size, objects))
+    for split in ("train", "test"):
+        (root / "ImageSets" / "Main" / f"{split}.txt").write_text("\n".join(truth))
+    return truth
+
+
+def voc_object(name, *corners, difficult=0):
+    keys = ("xmin", "ymin", "xmax", "ymax")
+    box = "".join(f"<{key}>{x}</{key}>" for key, x in zip(keys, corners, strict=True))
+    return f"<object><name>{name}</name><difficult>{difficult}</difficult><bndbox>{box}</bndbox></object>"  # noqa: E501
+
+
+def voc_annotation(size, objects):
+    stated = f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
+    return f"<annotation>{stated}{objects}</annotation>"

@@ -70,6 +70,15 @@ class Microkernel:
         """Emit the sums, and return the result for each of the tile's cells."""
         raise NotImplementedError
 
+    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        """One step of one block."""
+        raise NotImplementedError
+
+    @property
+    def register_types(self) -> tuple[tuple[str, int], ...]:
+        """The type and lanes of `multiply_add`'s inputs, weights and total."""
+        raise NotImplementedError
+
     @property
     def encoding(self) -> Encoding:
         """How it needs its input stored."""

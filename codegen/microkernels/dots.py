@@ -26,8 +26,10 @@ from qcompile.ir import F32, Int
 class Dot(Microkernel):
     """`sum += input . weights`, for every tap and step."""
 
-    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
-        raise NotImplementedError
+    @property
+    def register_types(self) -> tuple[tuple[str, int], ...]:
+        lanes, total = self.width * self.unit, "int32" if self.input_range else "float32"
+        return (self.encoding.dtype, lanes), (self.form, lanes), (total, self.width)
 
     @property
     def skips_padded_rows(self) -> bool:

@@ -13,7 +13,7 @@ out of `sum(weights)` turns them into zeros, so each kind of border has a consta
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -32,7 +32,6 @@ from qcompile.codegen.tir import (
     popcount,
     reinterpret,
     splat,
-    vector_type,
 )
 from qcompile.ir import Array, Bits
 from qcompile.ir.planes import Planes, decompose_centred
@@ -59,6 +58,13 @@ class _Popcount(Microkernel):
     def count(self, tile: Tile, read: Reader) -> Cells:
         """Emit the loop over the window, and return each cell's X as 32-bit lanes."""
         raise NotImplementedError
+
+    @property
+    def register_types(self) -> tuple[tuple[str, int], ...]:
+        return (("uint32", self.width),) * 3
+
+    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        return total + popcount(x ^ w)
 
     def applies(self) -> bool:
         return isinstance(self.node.input.type.element, Bits) and self.passes <= MOST_PASSES
@@ -266,6 +272,10 @@ class BytePopcount(_Popcount):
     def instructions(self) -> float:
         return 3.1 + self.masked
 
+    @property
+    def register_types(self) -> tuple[tuple[str, int], ...]:
+        return (("uint8", 4 * self.width),) * 3
+
     def count(self, tile: Tile, read: Reader) -> Cells:
         name = (
             "aarch64.neon.uaddlp" if self.target.architecture == "aarch64" else "arm.neon.vpaddlu"
@@ -311,12 +321,16 @@ class NibbleLookup(_Popcount):
     def reach(self) -> int:
         return 8
 
+    @property
+    def register_types(self) -> tuple[tuple[str, int], ...]:
+        return (("uint8", self.width),) * 3
+
+    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        name = {128: "ssse3.pshuf.b.128", 256: "avx2.pshuf.b", 512: "avx512.pshuf.b.512"}
+        return total + intrinsic(f"x86.{name[self.width * 8]}", str(total.ty), x, w)
+
     def count(self, tile: Tile, read: Reader) -> Cells:
         k = tile.k
-        name = {128: "ssse3.pshuf.b.128", 256: "avx2.pshuf.b", 512: "avx512.pshuf.b.512"}
-        shuffle = partial(
-            intrinsic, f"x86.{name[self.width * 8]}", vector_type("uint8", self.width)
-        )
         tables = k.table(self.TABLES)
         wide = "uint16" if self.conv.fan_in < 2**16 else "uint32"
         totals = self.zeros(tile, wide, self.width)
@@ -329,7 +343,8 @@ class NibbleLookup(_Popcount):
                     for half, at in enumerate((byte << 4 & 0xF0, byte & 0xF0)):
                         table = k.let(join([k.let(tables.load(at, 16))] * (self.width // 16)))
                         for b, nibbles in enumerate(w[half]):
-                            narrow[p, b].value += shuffle(table, nibbles)
+                            total = narrow[p, b]
+                            total.value = self.multiply_add(total.value, table, nibbles)
             for cell, total in totals.items():
                 total.value += cast(narrow[cell].value, wide)
         return {cell: total.value for cell, total in totals.items()}

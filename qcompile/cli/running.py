@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -120,6 +120,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time one sample."""
+    from qcompile import profiling
     from qcompile.execution import Runner, is_foreign
 
     manifest = read_manifest(build)
@@ -128,34 +129,26 @@ def bench(
             f"an emulator says nothing about speed; on the {manifest['target']} device, "
             "time the build with: ./run --time 2"
         )
-    timing = Runner(build, threads).time(seconds, profile)
-    figures = {key: timing[key] for key in ("min_ms", "median_ms")}
-    if not profile:
-        print_figures(figures, as_json)
-        return
-    steps = [
-        {"ops": "+".join(step["ops"]), "min_ms": ms}
-        for step, ms in zip(manifest["steps"], timing["step_ms"], strict=True)
-    ]
-    for layer in manifest["layers"]:
-        step = steps[layer["step"]]
-        step |= {
-            "name": layer["name"],
-            "kernel": layer["kernel"],
-            "gmacs": layer["macs"] / step["min_ms"] / 1e6,
-        }
-    if as_json:
-        print(json.dumps({**figures, "steps": steps}))
-        return
-    rows = (
-        [
-            s.get("name", ""),
-            s["ops"],
-            s.get("kernel", ""),
-            f"{s['min_ms']:.4f}",
-            round(s["gmacs"]) if "gmacs" in s else "",
-        ]
-        for s in steps
+    timing = (
+        profiling.profile(build, threads, seconds)
+        if profile
+        else Runner(build, threads).time(seconds)
     )
-    print_table(["layer", "ops", "kernel", ">ms", ">GMAC/s"], rows)
-    print_figures(figures, as_json=False)
+    if profile and as_json:
+        print(json.dumps(timing))
+        return
+    if profile:
+        headings = ["layer", "ops", "kernel", ">ms", ">GMAC/s", ">of peak"]
+        print_table(headings, map(_profile_row, timing["steps"]))
+    print_figures({key: timing[key] for key in ("min_ms", "median_ms")}, as_json)
+
+
+def _profile_row(step: dict[str, Any]) -> list[object]:
+    rates = [round(step["gmacs"]), f"{step['of_peak']:.0%}"] if "name" in step else ["", ""]
+    return [
+        step.get("name", ""),
+        step["ops"],
+        step.get("kernel", ""),
+        f"{step['min_ms']:.4f}",
+        *rates,
+    ]

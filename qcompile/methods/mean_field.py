@@ -104,6 +104,8 @@ class PMF(_Annealed):
 class PGD(_Annealed):
     """Projected gradient descent: mean-field with sparsemax."""
 
+    rho: Annotated[float, Field(ge=1)] = 1.03  # a score that has won gets no gradient at all
+
     def projection(self) -> Projection:
         return "sparsemax"
 

@@ -99,9 +99,9 @@ def test_users_names_stay_out_of_the_c():
 
 
 def test_a_model_past_the_memory_limit_is_refused():
-    x = ops.Input((1, 30_000, 30_000))()
+    x = ops.Input((1, 20_000, 20_000))()
     with pytest.raises(QCompileError, match="the limit is 2"):
-        qcompile.build(ir.Graph.of([x], [ops.Clip()(x)]))
+        qcompile.build(ir.Graph.of([x], [x, ops.Clip()(x)]))
 
 
 @pytest.mark.parametrize("kind", ["integer", "float"])

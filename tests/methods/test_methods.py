@@ -10,7 +10,7 @@ from qcompile.methods import METHODS
 from qcompile.methods.multibit import DoReFa
 from qcompile.models import birealnet18, cnn, resnet20
 from qcompile.training import train
-from support import built, frozen, op_names, prepared, tiny_recipe
+from support import built, frozen, method_spec, op_names, prepared, tiny_recipe
 
 
 def widths(method, skip=None, model=None, shape=(4,)):
@@ -23,7 +23,7 @@ def widths(method, skip=None, model=None, shape=(4,)):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_every_method_learns_and_compiles(name):
-    run = train(tiny_recipe(name, steps=60), "run")
+    run = train(tiny_recipe(method_spec(name), steps=60), "run")
     assert run.record()["results"]["test"]["top1"] > 0.7
     x = load_data("digits").test.load(torch.arange(4).numpy())[0]
     for target in ("host", "arm"):

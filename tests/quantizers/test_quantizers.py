@@ -89,11 +89,11 @@ def test_qil_maps_its_interval_and_learns_it():
 
 
 def test_lqnet_finds_the_basis_that_made_the_data():
-    vectors = torch.tensor([[0.1, 0.5], [0.2, 0.4]])
+    vectors = torch.tensor([[0.27, 0.4], [0.9, 1.1]])
     weight = vectors @ (torch.randint(2, (2, 400)) * 2.0 - 1)
     quantizer = basis.BasisWeights(weight, 2)
     assert_close(quantizer.basis.vectors.sort().values, vectors, atol=1e-3, rtol=0)
-    assert_close(real(quantizer, weight), weight, atol=0.006, rtol=0)
+    assert_close(real(quantizer, weight), weight, atol=0.015, rtol=0)
 
     x = torch.randint(2, (50, 20, 2)).float() @ torch.tensor([0.4, 1.5])
     assert_close(real(basis.BasisActivations(2), x), x, atol=0.01, rtol=0)

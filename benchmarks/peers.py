@@ -1,0 +1,129 @@
+"""Other engines, each as a function from a NumPy batch to its output."""
+
+import os
+
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}
+
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import nncf
+import numpy as np
+import onnxruntime
+import openvino
+import torch
+from onnxruntime import quantization
+from openvino import opset13 as ov
+
+from qcompile import ir
+from qcompile.ir import Array, ops
+from qcompile.passes import run_passes
+from qcompile.passes.lowering import FoldBatchNorm, FoldScales, MergeAffines
+
+Engine = Callable[[Array], Any]
+
+
+def to_onnx(model: torch.nn.Module, x: Array, path: Path) -> Path:
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (torch.tensor(x[:1]),), path, input_names=["x"], dynamo=False)
+    return path
+
+
+def onnx_runtime(path: Path, threads: int) -> Engine:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda x: session.run(None, {"x": x})[0]
+
+
+def onnx_runtime_int8(path: Path, samples: Array, threads: int) -> Engine:
+    feeds = iter({"x": sample} for sample in samples[:, None])
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> Any:
+            return next(feeds, None)
+
+    out = path.with_suffix(".int8.onnx")
+    quantization.quant_pre_process(path, out, skip_symbolic_shape=True)
+    unsigned = quantization.QuantType.QUInt8  # its fast path on x86
+    quantization.quantize_static(out, out, Reader(), per_channel=True, activation_type=unsigned)
+    return onnx_runtime(out, threads)
+
+
+def openvino_int8(path: Path, samples: Array, threads: int) -> Engine:
+    model, data = openvino.Core().read_model(path), nncf.Dataset(list(samples[:, None]))
+    with redirect_stdout(sys.stderr):
+        return _compiled(nncf.quantize(model, data, subset_size=len(samples)), threads)
+
+
+def openvino_binary(graph: ir.Graph, threads: int) -> Engine:
+    """No converter reaches OpenVINO's binary convolution, so the graph is put to it op by op."""
+    graph = run_passes(graph, [FoldBatchNorm(), MergeAffines(), FoldScales()])
+    image = ov.parameter([1, *graph.input_shapes[0]], np.float32)
+    values = {graph.inputs[0]: image}
+    for node in graph.nodes[1:]:
+        values[node] = _in_openvino(node, *(values[source] for source in node.inputs))
+    logits = ov.reshape(values[graph.outputs[0]], [1, -1], False)
+    return _compiled(openvino.Model([logits], [image]), threads)
+
+
+def _in_openvino(node: ir.Node, x: Any, other: Any = None) -> Any:
+    def by_channel(values: Any) -> Any:
+        return ov.constant(np.float32(values).reshape(1, -1, 1, 1))
+
+    match op := node.op:
+        case ops.Conv(window=window, weight=ir.Codebook()):
+            bits = op.values.transpose(0, 3, 1, 2) > 0
+            packed = openvino.Tensor(openvino.Type.u1, openvino.Shape(bits.shape))
+            packed.data[:] = np.packbits(bits, bitorder="little").view(packed.data.dtype)
+            geometry = window.stride, *zip(*window.padding, strict=True), window.dilation
+            weights = openvino.op.Constant(packed)
+            return ov.binary_convolution(x, weights, *geometry, "xnor-popcount", 0.0)
+        case ops.Conv(window=window):
+            weights = ov.constant(np.ascontiguousarray(op.values.transpose(0, 3, 1, 2)))
+            sides = zip(*window.padding, strict=True)
+            return ov.convolution(x, weights, window.stride, *sides, window.dilation)
+        case ops.Threshold():
+            return ov.fake_quantize(x, *map(by_channel, (op.cuts, op.cuts, 0, 1)), 2)
+        case ops.Decode() | ops.Reshape():
+            return x
+        case ops.Affine():
+            x = x if (op.scale == 1).all() else ov.multiply(x, by_channel(op.scale))
+            return ov.add(x, by_channel(op.shift))
+        case ops.Add():
+            return ov.add(x, other)
+        case ops.MaxPool(window=window):
+            sides = zip(*window.padding, strict=True)
+            return ov.max_pool(x, window.stride, [1, 1], *sides, window.size).output(0)
+        case ops.AvgPool(window=window):
+            return ov.avg_pool(x, window.stride, [0, 0], [0, 0], window.size, True)
+        case ops.AdaptivePool():
+            return ov.reduce_mean(x, [2, 3], True)
+    raise NotImplementedError(op.name)
+
+
+def _compiled(model: Any, threads: int) -> Engine:
+    # Left alone it runs float layers in bfloat16 where it can, which is another network.
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = openvino.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda x: request.infer([x], share_inputs=True)[0]
+
+
+def larq(python: Path, threads: int) -> Callable[[], object]:
+    """Larq's own Bi-Real-18, run once for each line that its process reads."""
+    command = [python, Path(__file__).with_name("larq_worker.py"), str(threads)]
+    worker: Any = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def run() -> None:
+        worker.stdin.write(b"\n")
+        while (line := worker.stdout.readline()) != b"done\n":
+            if not line:
+                raise RuntimeError("Larq's process has ended")
+
+    run()
+    return run

@@ -1,0 +1,108 @@
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from qcompile import QCompileError
+from qcompile.data import load_data
+from qcompile.data.boxes import COUNTED, CROWD, DIFFICULT
+from support import save_image, voc_annotation, voc_folder, voc_object
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    logged = []
+    monkeypatch.setattr("qcompile.data.boxes.log.warning", lambda text, *a: logged.append(text % a))
+    return logged
+
+
+def coco_folder(**changes):
+    document = {
+        "images": [
+            {"id": 40 + n, "file_name": f"{n}.png", "width": 96, "height": 64} for n in (0, 1)
+        ],
+        "categories": [{"id": 90, "name": "toothbrush"}, {"id": 3, "name": "car"}],
+        "annotations": [
+            {"id": 1, "image_id": 40, "category_id": 90, "bbox": [10, 20, 30, 5], "iscrowd": 0},
+            {"id": 2, "image_id": 40, "category_id": 3, "bbox": [0, 0, 50, 50], "iscrowd": 1},
+        ],
+    }
+    Path("coco/annotations").mkdir(parents=True)
+    for split in ("train2017", "val2017"):
+        Path(f"coco/annotations/instances_{split}.json").write_text(json.dumps(document | changes))
+        Path(f"coco/annotations/captions_{split}.json").write_text("{}")
+        for number in (0, 1):
+            save_image(f"coco/{split}/{number}.png", np.zeros((64, 96, 3), np.uint8))
+    return "coco"
+
+
+def test_coco_closes_gaps_in_ids_and_marks_crowds():
+    data = load_data(coco_folder())
+    assert data.classes == ("car", "toothbrush")
+    full, empty = data.train.load([0, 1])[1].tolist()
+    assert full == [[10, 20, 40, 25, 1, COUNTED], [0, 0, 50, 50, 0, CROWD]]
+    assert empty == [[-1] * 6] * 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"annotations": [{"id": 7, "image_id": 1, "category_id": 3}]}, "annotation 7 names an"),
+        ({"annotations": [{"image_id": 40, "category_id": 3}]}, "lacks the key 'bbox'"),
+        ({"images": [{"id": 40, "file_name": "z.png", "width": 9, "height": 9}]}, "z.png is miss"),
+    ],
+)
+def test_bad_coco_is_explained(changes, message):
+    with pytest.raises(QCompileError, match=message):
+        load_data(coco_folder(**changes))
+
+
+def test_voc_counts_from_one_and_repairs_boxes(warnings):
+    voc_folder("voc", count=1)
+    objects = [
+        voc_object("red", 1, 1, 10, 10),
+        voc_object("blue", 5, 5, 20, 20, difficult=1),
+        voc_object("red", 7, 7, 7, 7),
+        voc_object("red", 90, 60, 120, 70),
+        voc_object("red", 200, 1, 220, 10),
+    ]
+    Path("voc/Annotations/image0.xml").write_text(voc_annotation((96, 64), "".join(objects)))
+    assert load_data("voc").train.load([0])[1][0].tolist() == [
+        [0, 0, 10, 10, 1, COUNTED],
+        [4, 4, 20, 20, 0, DIFFICULT],
+        [89, 59, 96, 64, 1, COUNTED],
+    ]
+    assert warnings == ["boxes: 4 dropped for having no area, 2 clipped to their image"]
+
+
+def test_a_missing_image_or_broken_annotation_is_named():
+    voc_folder("voc", count=3)
+    Path("voc/JPEGImages/image1.png").unlink()
+    with pytest.raises(QCompileError, match=r"image1\.jpg is missing"):
+        load_data("voc")
+    Path("voc/Annotations/image2.xml").write_text("<annotation>")
+    with pytest.raises(QCompileError, match=r"cannot read .*image2\.xml"):
+        load_data("voc")
+
+
+def test_boxes_follow_their_pixels_through_augmentation():
+    voc_folder("voc")
+    split = load_data("voc", (3, 96, 128)).train
+    samples, labels = split.load(np.arange(8), np.random.default_rng(0))
+    split.flip(samples, labels, np.arange(8) % 2 == 0)
+    for pixels, objects in zip(samples, labels, strict=True):
+        for *corners, label, _ in objects:
+            rows, columns = np.nonzero(pixels[2 - 2 * int(label)] > 0.75)
+            found = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+            np.testing.assert_allclose(corners, found, atol=1)
+
+
+def test_bccd(real_data, warnings):
+    with tarfile.open(real_data / "bccd.tar.gz") as archive:
+        archive.extractall(filter="data")
+    data = load_data("BCCD")
+    assert data.classes == ("Platelets", "RBC", "WBC")
+    assert len(data.train) + len(data.validation) + len(data.test) == 364
+    assert "2 dropped" in warnings[0]

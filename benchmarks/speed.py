@@ -19,11 +19,11 @@ from qcompile.codegen.peaks import measure_peaks
 from qcompile.codegen.targets import find_target
 from qcompile.ir import Array
 from qcompile.models import birealnet18, lenet300, resnet18
+from qcompile.verification import verify
 
 # Threads, and our target. oneDNN reads its limit once, so each has a process of its own.
 SETTINGS = {"1 thread": (1, "host"), "2 threads": (2, "host"), "AVX2": (1, "x86")}
-EXACT, QUANTIZED = 1e-3, 0.25
-"""Relative errors. In a random network, one value that rounds the other way spreads far."""
+EXACT, QUANTIZED = 1e-3, 0.1  # the relative errors that a peer may have
 
 
 def measure(setting: str, larq: Path | None) -> None:
@@ -39,16 +39,16 @@ def measure(setting: str, larq: Path | None) -> None:
             sys.exit(f"{name} is off by {error:.3f}")
         engines[name] = partial(engine, x)
 
-    def enter_ours(name: str, graph: qcompile.ir.Graph, x: Array, most: float = QUANTIZED) -> None:
-        enter(
-            f"{name}/qcompile",
-            qcompile.runtime.load(built(graph, target), threads),
-            x,
-            graph(x),
-            most,
-        )
+    def enter_ours(name: str, graph: qcompile.ir.Graph, x: Array) -> None:
+        folder = built(graph, target)
+        if not verify(folder, x).passed:
+            sys.exit(f"{name} disagrees with the interpreter")
+        engines[f"{name}/qcompile"] = partial(qcompile.runtime.load(folder, threads), x)
 
-    bireal = frozen(birealnet18(), images, "bireal")
+    model = birealnet18()
+    for unit in model.units:  # or one sign that rounds the other way would flip all that follow
+        torch.nn.init.constant_(unit.bn.weight, 0.1)
+    bireal = frozen(model, images, "bireal")
     enter_ours("Bi-Real-18", bireal, image)
     enter(
         "Bi-Real-18/OpenVINO",
@@ -60,20 +60,20 @@ def measure(setting: str, larq: Path | None) -> None:
     if larq:
         engines["Bi-Real-18/Larq"] = peers.larq(larq, threads)
     outer = ["bireal", "int8:layers=@outer"]
-    enter_ours("Bi-Real-18, int8 outer layers", frozen(birealnet18(), images, outer), image)
+    enter_ours("Bi-Real-18, int8 outer layers", frozen(model, images, outer), image)
 
     resnet = settled(resnet18(), images)
     file, logits = (
         peers.to_onnx(resnet, image, Path(SCRATCH.name, "r.onnx")),
         resnet(images[:1]).detach().numpy(),
     )
-    enter_ours("ResNet-18, w1a2", frozen(resnet, images, ["dorefa:w=1,a=2", outer[1]]), image, 1)
+    enter_ours("ResNet-18, w1a2", frozen(resnet, images, ["dorefa:w=1,a=2", outer[1]]), image)
     enter_ours("ResNet-18, int8", frozen(resnet, images, "int8:layers=*"), image)
     engine = peers.openvino_int8(file, images.numpy(), threads)
     enter("ResNet-18, int8/OpenVINO", engine, image, logits, QUANTIZED)
-    enter_ours("ResNet-18, float", frozen(resnet, images, "float"), image, EXACT)
+    enter_ours("ResNet-18, float", frozen(resnet, images, "float"), image)
     perceptron = settled(lenet300(), digits)
-    enter_ours("784-300-100-10, binary", frozen(perceptron, digits, "bnn", skip=()), digit, EXACT)
+    enter_ours("784-300-100-10, binary", frozen(perceptron, digits, "bnn", skip=()), digit)
     if target == "host":  # ONNX Runtime cannot be held to AVX2
         engine = peers.onnx_runtime_int8(file, images.numpy(), threads)
         enter("ResNet-18, int8/ONNX Runtime", engine, image, logits, QUANTIZED)

@@ -10,7 +10,6 @@ from qcompile.codegen.layout import round_up
 from qcompile.codegen.memory import ALIGNMENT
 from qcompile.codegen.operands import Buffer, Operand, Port, Table, Weights
 from qcompile.codegen.program import Call, Program
-from qcompile.data import Preprocess
 from qcompile.detection import Detector
 from qcompile.ir import Codebook, Graph
 
@@ -30,7 +29,8 @@ class Driver:
         self._places: dict[bytes, int] = {}
         self._layers: list[str] = []
         self._unpacked_bytes = 0
-        steps = [self._step(number, call) for number, call in enumerate(program.calls)]
+        self._calls = [*program.calls, *filter(None, [program.pixel_call])]
+        steps = [self._step(number, call) for number, call in enumerate(self._calls)]
         self.source = "\n".join([*self._prologue(), *steps, *self._model()]) + "\n"
 
     def _prologue(self) -> Iterable[str]:
@@ -42,22 +42,24 @@ class Driver:
         yield f'        ".incbin \\"{CONSTANTS_FILE}\\"\\n.popsection");'
         yield f'extern const uint8_t constants[] __asm__("{symbol}")'
         yield '    __attribute__((visibility("hidden")));\n'
-        arities = {call.function: len(call.operands) for call in self._program.calls}
+        arities = {call.function: len(call.operands) for call in self._calls}
         for function, arity in arities.items():
             parameters = ", ".join(["const void *"] * arity + ["int32_t"] * 2)
             yield f"void {kernel_symbol(self._name, function)}({parameters});"
 
     def _step(self, number: int, call: Call) -> str:
         arguments = ", ".join([*map(self._pointer, call.operands), "begin", "end"])
-        buffers = ", ".join(map(self._buffer, call.step.writes)) or "{0}"
+        buffers = ", ".join(map(self._buffer, call.step.buffers_written)) or "{0}"
         return (
-            f"\nstatic void step{number}(const qc_frame *frame, int32_t begin, int32_t end) {{\n"
+            f"\nstatic void step{number}(QC_KERNEL_PARAMETERS) {{\n"
             f"  {kernel_symbol(self._name, call.function)}({arguments});\n}}\n"
             f"static const qc_buffer buffers{number}[] = {{{buffers}}};"
         )
 
     def _pointer(self, operand: Operand) -> str:
         match operand:
+            case Buffer() if operand.layout.ring:
+                return "scratch"
             case Buffer():
                 return f"frame->arena + {self._program.offsets[operand]}"
             case Port():
@@ -128,8 +130,15 @@ class Driver:
         program = self._program
         graph, target = program.graph, program.target
         steps = (
-            f"{{step{n}, {call.tasks}, {call.most_threads}, {len(call.step.writes)}, buffers{n}}}"
-            for n, call in enumerate(program.calls)
+            _initializer(
+                kernel=f"step{n}",
+                tasks=call.tasks,
+                tasks_per_turn=call.tasks_per_turn,
+                most_threads=call.most_threads,
+                buffer_count=len(call.step.buffers_written),
+                buffers=f"buffers{n}",
+            )
+            for n, call in enumerate(self._calls)
         )
         yield _array("qc_step steps", steps)
         yield _array("qc_layer layers", self._layers or ["{0}"])
@@ -137,8 +146,6 @@ class Driver:
         yield _array("qc_tensor outputs", map(_tensor, graph.output_shapes))
         yield _array("char *const features", [*map(_string, target.features), "NULL"])
         classes, levels = graph.metadata.get("classes", ()), list(_levels(graph))
-        preprocess = Preprocess.stored_in(graph.metadata)
-        mean, deviation = np.broadcast_arrays(preprocess.mean, preprocess.std)
         yield _array("char *const class_names", [*map(_string, classes), "NULL"])
         yield _array("qc_level levels", levels or ["{0}"])
         model = _initializer(
@@ -152,16 +159,16 @@ class Driver:
             inputs="inputs",
             outputs="outputs",
             steps="steps",
+            pixel_step=f"&steps[{len(program.calls)}]" if program.pixel_call else "NULL",
             layers="layers",
+            samples_at_once=program.samples_at_once,
+            scratch_bytes=program.scratch_bytes,
             arena_bytes=program.arena_bytes,
             unpacked_bytes=self._unpacked_bytes,
             class_count=len(classes),
             level_count=len(levels),
-            statistics_count=len(mean),
             class_names="class_names",
             levels="levels",
-            mean=_floats(mean),
-            deviation=_floats(deviation),
         )
         yield f"\nstatic const qc_model model = {model};"
         yield f"\nQC_API const qc_model *qc_get_{self._name}(void) {{ return &model; }}"

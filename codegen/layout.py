@@ -44,6 +44,7 @@ class Layout:
     encoding: Encoding
     planes: int = 1
     halo: Padding = NO_PADDING
+    ring: int = 0  # if not 0, a power of two: only so many rows are held, by each thread apart
 
     @classmethod
     def of(cls, tensor: TensorType, encoding: Encoding, multiple: int, halo: Padding) -> "Layout":
@@ -60,7 +61,7 @@ class Layout:
 
     @property
     def rows(self) -> int:
-        return self.height + sum(self.halo[0])
+        return self.ring or self.height + sum(self.halo[0])
 
     @property
     def pixel_stride(self) -> int:
@@ -81,7 +82,8 @@ class Layout:
     def offset(self, y: Any, x: Any) -> Any:
         """Of a pixel, in elements. Negative coordinates reach into the halo."""
         origin = self.halo[0][0] * self.row_stride + self.halo[1][0] * self.pixel_stride
-        return y * self.row_stride + x * self.pixel_stride + origin
+        row = y & (self.ring - 1) if self.ring else y
+        return row * self.row_stride + x * self.pixel_stride + origin
 
     def decode(self, raw: Array, tensor: TensorType) -> Array:
         """Bytes [batch, nbytes] as [batch, height, width, channels]; bits as their levels."""

@@ -22,7 +22,7 @@ RUNTIME_SYMBOLS = (
         "qc_input*",
         "qc_output*",
     ),
-    *("qc_class_name", "qc_prepare_pixels", "qc_find_boxes"),
+    *("qc_class_name", "qc_find_boxes"),
 )
 
 

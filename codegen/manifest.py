@@ -21,15 +21,17 @@ def describe(program: Program, name: str, weight_bytes: int) -> dict[str, Any]:
         "features": target.features,
         "inputs": graph.input_shapes,
         "outputs": graph.output_shapes,
+        "takes_pixels": program.pixel_call is not None,
         "metadata": dict(graph.metadata),
         "weight_bytes": weight_bytes,
         "arena_bytes": program.arena_bytes,
         "layers": [_layer(step, number) for number, step in enumerate(steps) if step.microkernel],
         "steps": [
             {
-                "ops": [node.op.name for node in step.nodes] or ["output"],
+                "ops": [node.op.name for node in step.all_nodes] or ["output"],
                 "writes": [
-                    {"node": numbers[b.node], "layout": asdict(b.layout)} for b in step.writes
+                    {"node": numbers[b.node], "layout": asdict(b.layout)}
+                    for b in step.buffers_written
                 ],
             }
             for step in steps

@@ -12,7 +12,9 @@ ALIGNMENT = 64
 
 def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, and the arena's size."""
-    last_use = {buffer: step for step in steps for buffer in (*step.writes, *step.buffers_read)}
+    last_use = {
+        buffer: step for step in steps for buffer in (*step.buffers_written, *step.buffers_read)
+    }
     offsets: dict[Buffer, int] = {}
     live: list[tuple[int, int]] = []
     size = 0
@@ -21,11 +23,11 @@ def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
         return offsets[buffer], offsets[buffer] + round_up(buffer.layout.nbytes, ALIGNMENT)
 
     for step in steps:
-        for buffer in step.writes:
+        for buffer in step.buffers_written:
             offsets[buffer] = _first_gap(live, buffer.layout.nbytes)
             insort(live, extent(buffer))
             size = max(size, live[-1][1])
-        for buffer in dict.fromkeys((*step.writes, *step.buffers_read)):
+        for buffer in dict.fromkeys((*step.buffers_written, *step.buffers_read)):
             if last_use[buffer] is step:
                 live.remove(extent(buffer))
     return offsets, size

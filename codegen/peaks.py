@@ -18,7 +18,7 @@ from qcompile.codegen.targets import Target
 from qcompile.codegen.tir import Builder, Expr, lanes_of
 from qcompile.ir import ops
 
-STEPS, REPEATS = 100_000, 15
+STEPS, REPEATS = 100_000, 100
 
 
 def measure_peaks(target: Target) -> dict[str, float]:

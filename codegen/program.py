@@ -4,23 +4,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
 
 from qcompile.codegen.kernels import write_kernel
+from qcompile.codegen.kernels.pixelwise import ingest_pixels
 from qcompile.codegen.kernels.tiling import Tiling
-from qcompile.codegen.memory import plan_arena
+from qcompile.codegen.layout import round_up
+from qcompile.codegen.memory import ALIGNMENT, plan_arena
 from qcompile.codegen.operands import Buffer, Operand
 from qcompile.codegen.steps import Step, plan_steps
 from qcompile.codegen.targets import Target
+from qcompile.codegen.tir import Builder
+from qcompile.data import Preprocess
 from qcompile.errors import QCompileError
-from qcompile.ir import Graph
+from qcompile.ir import Array, Graph
 
 WORK_PER_THREAD = 8_000
 """Vector instructions, a microsecond or two: less is done before another thread could start."""
 MOST_BYTES = 2**31 - 1
 """Kernels index with 32 bits."""
+BYTES_PER_INSTRUCTION, MOST_SAMPLES_AT_ONCE = 0.5, 8
+MOST_IMAGE_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Call:
     function: int  # steps of the same shape share one
     operands: tuple[Operand, ...]
     tasks: int
+    tasks_per_turn: int
 
     @property
     def most_threads(self) -> int:
@@ -44,9 +52,25 @@ class Program:
     graph: Graph
     target: Target
     calls: list[Call]
+    pixel_call: Call | None  # what replaces the first call when the input is an image's bytes
     functions: list[Any]
     offsets: dict[Buffer, int]
     arena_bytes: int
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What each thread needs for itself."""
+        rings = (b.layout for call in self.calls for b in call.step.writes if b.layout.ring)
+        return round_up(max((layout.nbytes for layout in rings), default=0), ALIGNMENT)
+
+    @property
+    def samples_at_once(self) -> int:
+        """More than one where fetching the weights would take as long as using them."""
+        kernels = [call.step.microkernel for call in self.calls if call.step.microkernel]
+        streamed = sum(k.weights.unpacked_bytes for k in kernels if k.streams_weights)
+        if streamed < BYTES_PER_INSTRUCTION * sum(kernel.cost() for kernel in kernels):
+            return 1
+        return max(1, min(MOST_SAMPLES_AT_ONCE, streamed // self.arena_bytes))
 
 
 def plan_program(
@@ -58,11 +82,26 @@ def plan_program(
     needed = arena_bytes + sum(kernel.weights.unpacked_bytes for kernel in kernels)
     if needed > MOST_BYTES:
         raise QCompileError(f"the model needs {needed / 2**30:.1f} GiB of memory; the limit is 2")
-    calls, functions = [], _Distinct()
-    for step in steps:
-        k = write_kernel(step, tuned(step))
-        calls.append(Call(step, functions.number(k.finish()), tuple(k.pointers), k.task_count))
-    return Program(graph, target, calls, functions.all, offsets, arena_bytes)
+    functions = _Distinct()
+
+    def call(step: Step, k: Builder) -> Call:
+        function = functions.number(k.finish())
+        return Call(step, function, tuple(k.pointers), k.task_count, k.tasks_per_turn)
+
+    calls, pixel_call = [call(step, write_kernel(step, tuned(step))) for step in steps], None
+    if (values := _pixel_values(graph)) is not None and steps[0].head is graph.inputs[0]:
+        ingest_pixels(k := Builder(), steps[0], values)
+        pixel_call = call(steps[0], k)
+    return Program(graph, target, calls, pixel_call, functions.all, offsets, arena_bytes)
+
+
+def _pixel_values(graph: Graph) -> Array | None:
+    """If the model takes one image, the input that each channel's every byte stands for."""
+    shape, *others = graph.input_shapes
+    if others or len(shape) != 3 or shape[0] > MOST_IMAGE_CHANNELS:
+        return None
+    scaled = np.arange(256, dtype=np.float32) / np.float32(255)
+    return Preprocess.stored_in(graph.metadata)(np.tile(scaled, (1, shape[0], 1)))[0]
 
 
 class _Distinct:

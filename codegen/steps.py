@@ -1,6 +1,7 @@
 """Groups nodes into kernels, and gives a buffer to each value that passes between them."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 from qcompile.codegen.layout import Encoding, Layout, round_up
 from qcompile.codegen.microkernels import Microkernel, choose_microkernel
@@ -11,6 +12,7 @@ from qcompile.ir.types import WORD_BITS
 from qcompile.ir.window import NO_PADDING, Padding
 
 _TAKE_EPILOGUES = (ops.Input, ops.Convolution, ops.Pooling, ops.Elementwise)
+LEAST_JOINED_BYTES = 128 << 10  # less would stay in cache anyway
 
 
 @dataclass(eq=False)
@@ -28,6 +30,7 @@ class Step:
     reads: dict[Node, Buffer] = field(default_factory=dict)
     operand: Buffer | None = None  # a convolution's input, in the encoding that it asked for
     writes: list[Buffer] = field(default_factory=list)
+    follower: "Step | None" = None  # a pool that takes this one's rows while they are in cache
 
     @property
     def head(self) -> Node:
@@ -42,8 +45,18 @@ class Step:
         return -(-self.head.type.channels // self.width)
 
     @property
+    def all_nodes(self) -> list[Node]:
+        return self.nodes + (self.follower.nodes if self.follower else [])
+
+    @property
     def buffers_read(self) -> list[Buffer]:
-        return [*self.reads.values(), *filter(None, [self.operand])]
+        later = self.follower.buffers_read if self.follower else []
+        buffers = [*self.reads.values(), *filter(None, [self.operand]), *later]
+        return [buffer for buffer in buffers if not buffer.layout.ring]
+
+    @property
+    def buffers_written(self) -> list[Buffer]:
+        return (self.follower or self).writes
 
 
 def plan_steps(graph: Graph, target: Target) -> list[Step]:
@@ -53,7 +66,32 @@ def plan_steps(graph: Graph, target: Target) -> list[Step]:
         for index, node in enumerate(graph.outputs)
     ]
     _assign_buffers(steps, homes)
-    return [step for step in steps if step.writes or step.source]
+    return _join_pools([step for step in steps if step.writes or step.source], homes)
+
+
+def _join_pools(steps: list[Step], homes: dict[Node, Step]) -> list[Step]:
+    """A convolution whose large result only a pool reads moves to that pool's place."""
+    readers = Counter(buffer for step in steps for buffer in step.buffers_read)
+    joined = {}
+    for pool in (step for step in steps if step.nodes and isinstance(step.head.op, ops.Pooling)):
+        conv, buffer = homes[pool.head.input], pool.reads[pool.head.input]
+        is_private = conv.writes == [buffer] and readers[buffer] == 1
+        if not (is_private and conv.microkernel) or conv.microkernel.streams_weights:
+            continue
+        if buffer.layout.nbytes >= LEAST_JOINED_BYTES and (ring := _rows_needed(pool)):
+            buffer.layout = replace(buffer.layout, ring=ring)
+            conv.follower, joined[pool] = pool, conv
+    return [joined.get(step, step) for step in steps if not step.follower]
+
+
+def _rows_needed(pool: Step) -> int:
+    """The ring that serves a pool which moves steadily down its input; otherwise 0."""
+    op, source = pool.head.op, pool.head.input
+    if not isinstance(op, ops.MaxPool | ops.AvgPool) or op.window.dilation[0] > 1:
+        return 0
+    ring = 1 << (op.window.size[0] - 1).bit_length()
+    read_again = any(source in node.inputs for node in pool.epilogue)
+    return 0 if read_again or ring >= source.type.shape[0] else ring
 
 
 def _fuse(graph: Graph, target: Target) -> tuple[list[Step], dict[Node, Step]]:

@@ -14,6 +14,7 @@ class Target:
     name: str
     architecture: str
     features: tuple[str, ...]  # by their names in LLVM; the runtime checks each at load
+    favours_carry_save: bool = True
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -87,7 +88,9 @@ def find_target(name: str) -> Target:
     best, *others = TARGETS.values()
     for target in (best, *_PARTIAL_X86, *others):
         if runs_here(target.architecture, target.features):
-            return replace(target, name="host")
+            # AMD's vector units outrun the register copies that carry-save needs.
+            is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+            return replace(target, name="host", favours_carry_save=not is_amd)
     raise QCompileError(f"no target suits this machine; choose one of {', '.join(TARGETS)}")
 
 

@@ -58,7 +58,7 @@ def reinterpret(x: Expr, dtype: str) -> Expr:
 
 
 def select(condition: Expr, yes: Expr, no: Expr) -> Expr:
-    return tirx.Select(condition, yes, no)
+    return tirx.Select(condition, tirx.convert(yes), tirx.convert(no))
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
@@ -148,7 +148,7 @@ class Builder:
     def __init__(self) -> None:
         self.pointers: dict[Operand, Any] = {}
         self.declarations: list[Any] = []
-        self.task_count = 0
+        self.task_count = self.tasks_per_turn = 0
         self._views: dict[tuple[Operand, str], Memory] = {}
         self._range = tirx.Var("begin", "int32"), tirx.Var("end", "int32")
         self._scopes: list[list[Any]] = [[]]
@@ -206,12 +206,20 @@ class Builder:
         self.emit(tirx.For(index, 0, count, kind, body))
 
     @contextmanager
-    def tasks(self, count: int) -> Iterator[Expr]:
-        """The outermost loop, whose range the runtime divides among threads."""
-        self.task_count = count
+    def tasks(self, count: int, per_turn: int | None = None) -> Iterator[Expr]:
+        """The outermost loop, whose range the runtime divides among threads.
+
+        Samples that run together take turns of `per_turn` tasks, which share their weights.
+        """
+        self.task_count, self.tasks_per_turn = count, per_turn or count
         begin, end = self._range
         with self.loop(end - begin, begin) as task:
             yield task
+
+    @property
+    def first_task(self) -> Expr:
+        """Of the range that this call was given."""
+        return self._range[0]
 
     def finish(self) -> Any:
         body = tirx.stmt_seq(*self.declarations, *self._scopes[0])

@@ -21,7 +21,7 @@ def workload(step: Step) -> str:
         f"{type(kernel).__name__}*{kernel.passes}",
         "{}x{}x{}".format(*step.head.input.type.shape),
         f"{conv.window} to {step.head.type.channels}/{conv.groups}",
-        "+".join(node.op.name for node in step.nodes[1:]),
+        "+".join(node.op.name for node in step.all_nodes[1:]),
     )
     return " ".join(parts).strip()
 
@@ -49,6 +49,6 @@ class Tunings:
     def __call__(self, step: Step) -> Tiling | None:
         if not step.microkernel or not (tiling := self.tilings.get(workload(step))):
             return None
-        if tiling not in (valid := candidates(step.microkernel)):
+        if tiling not in (valid := candidates(step)):
             raise QCompileError(f"the tuned {tiling} does not suit {step.head.name}; tune again")
         return valid[valid.index(tiling)]

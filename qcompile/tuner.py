@@ -34,9 +34,7 @@ def tune(lowered: ir.Graph, target: Target, seconds: float, known: Tunings) -> T
         raise QCompileError(f"tuning times the build, and this machine cannot run {target.name}")
     deadline = time.monotonic() + seconds
     untried = {
-        workload(step): list(
-            dict.fromkeys(filter(None, [known(step), *candidates(step.microkernel)]))
-        )
+        workload(step): list(dict.fromkeys(filter(None, [known(step), *candidates(step)])))
         for step in plan_steps(lowered, target)
         if step.microkernel
     }

@@ -150,5 +150,5 @@ def _compare(
 
 
 def _repack(node: Node, levels: Array) -> Array:
-    codes = np.searchsorted(node.type.levels, levels).astype(np.uint8)
+    codes = np.searchsorted(node.type.levels[:-1], levels).astype(np.uint8)
     return node.op.evaluate(node, codes)

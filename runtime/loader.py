@@ -79,7 +79,8 @@ def _as_floats(x: Any) -> Any:
     array = np.asarray(x)
     if array.dtype.kind != "f":  # raw pixels would run, and give nonsense
         raise ModuleError(
-            f"expected floats, scaled and normalised as in training; got {array.dtype}"
+            f"expected floats, scaled and normalised as in training; got {array.dtype}. "
+            "run_pixels takes an image's bytes"
         )
     return np.ascontiguousarray(array, np.float32)
 
@@ -122,17 +123,30 @@ class Module:
 
     def __call__(self, *inputs: Any) -> Any:
         """The output, or a tuple if the model has several."""
-        arrays = check_inputs(inputs, self.input_shapes)
+        return self._run(check_inputs(inputs, self.input_shapes), as_pixels=False)
+
+    def run_pixels(self, images: Any) -> Any:
+        """The same from uint8 images [N, height, width, channels], normalised as in training."""
+        if not self.manifest["takes_pixels"]:
+            raise ModuleError("this model's input is not one image")
+        array, (channels, height, width) = np.ascontiguousarray(images), self.input_shapes[0]
+        if array.dtype != np.uint8 or array.shape[1:] != (height, width, channels):
+            raise ModuleError(
+                f"expected uint8 images of shape (N, {height}, {width}, {channels}), "
+                f"got {array.dtype} of {array.shape}"
+            )
+        return self._run([array], as_pixels=True)
+
+    def _run(self, arrays: list[Any], as_pixels: bool) -> Any:
         batch = len(arrays[0])
         outputs = [np.empty((batch, *shape), np.float32) for shape in self.output_shapes]
         if batch:
             with self._lock:
                 self._inputs[:] = list(map(_address, arrays))
                 self._outputs[:] = list(map(_address, outputs))
-                count = ctypes.c_size_t(batch)
-                self._check(
-                    self._library.qc_run(self._instance, self._inputs, self._outputs, count)
-                )
+                run = self._library.qc_run_pixels if as_pixels else self._library.qc_run
+                source = ctypes.c_void_p(self._inputs[0]) if as_pixels else self._inputs
+                self._check(run(self._instance, source, self._outputs, ctypes.c_size_t(batch)))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _check(self, status: int) -> None:

@@ -157,10 +157,13 @@ class _Lanes:
 
 
 def _masks(bits: Bits, code: Expr) -> list[Expr]:
-    count = len(bits.planes)
-    if count == len(bits.levels) - 1:
-        return [code > plane for plane in range(count)]
-    return [(code & like(code, 1 << plane)) > 0 for plane in range(count)]
+    """A plane is set from some code on, or else is one of the code's binary digits."""
+    return [
+        code >= int(plane.argmax())
+        if (np.diff(plane) >= 0).all()
+        else (code & like(code, 1 << n)) > 0
+        for n, plane in enumerate(bits.planes.bits.T)
+    ]
 
 
 def _product(a: Expr, b: Expr) -> Expr:

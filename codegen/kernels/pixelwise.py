@@ -8,7 +8,7 @@ import numpy as np
 from qcompile.codegen.kernels.epilogue import finish, widened
 from qcompile.codegen.steps import Step
 from qcompile.codegen.tir import Builder, Expr, cast, join, maximum, minimum, splat
-from qcompile.ir import ops
+from qcompile.ir import Array, ops
 
 MOST_UNROLLED = 3
 
@@ -41,13 +41,31 @@ def ingest(k: Builder, step: Step) -> None:
         finish(k, step, y, x, block, value)
 
 
+def ingest_pixels(k: Builder, step: Step, values: Array) -> None:
+    """Reads rows of pixels in bytes instead. A byte stands for `values[channel, byte]`."""
+    assert step.port
+    (_, width, channels), source = step.head.type.shape, k.memory(step.port, "uint8")
+    with each_pixel(k, step) as (y, x):
+        pixel = (y * width + x) * channels
+        lanes = [
+            k.let(k.table(values).load(cast(source.load(pixel + c), "int32") + 256 * c))
+            for c in range(channels)
+        ]
+        finish(k, step, y, x, 0, join(lanes + lanes[-1:] * (step.width - channels)))
+
+
 def pool(k: Builder, step: Step) -> None:
+    with k.tasks(step.head.type.shape[0]) as y:
+        pool_row(k, step, y)
+
+
+def pool_row(k: Builder, step: Step, y: Expr) -> None:
     op, source = step.head.op, step.reads[step.head.input]
     assert isinstance(op, ops.Pooling)
     layout = source.layout
     memory = k.memory(source, layout.encoding.dtype)
     rows, columns = _Axis(k, op, 0, layout.height), _Axis(k, op, 1, layout.width)
-    with each_pixel(k, step) as (y, x), k.loop(step.blocks) as block:
+    with k.loop(step.head.type.shape[1]) as x, k.loop(step.blocks) as block:
 
         def load(row: Expr, column: Expr) -> Expr:
             return memory.load(layout.offset(row, column) + block * step.width, step.width)

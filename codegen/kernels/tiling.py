@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from qcompile.codegen.microkernels import Microkernel
+from qcompile.codegen.microkernels.base import CACHED_WEIGHTS, NEAREST_CACHE
+from qcompile.codegen.steps import Step
 
 VECTOR_UNITS = 2
 LOAD_COST = 0.12  # in instructions: loads have ports of their own, but are not quite free
-CACHED_WEIGHTS = 384 << 10  # what stays in a second-level cache beside the activations
 MOST_BLOCKS = 8
 
 
@@ -25,9 +26,12 @@ class Tiling:
         return -(-height // self.rows), -(-width // self.columns), -(-kernel.blocks // self.blocks)
 
 
-def candidates(kernel: Microkernel) -> list[Tiling]:
-    """Every tile that fits the registers, best first."""
-    return sorted(_fitting(kernel), key=lambda tiling: _cost(kernel, tiling))
+def candidates(step: Step) -> list[Tiling]:
+    """Every tile that fits the registers, best first. A follower needs its rows one at a time."""
+    kernel = step.microkernel
+    assert kernel
+    tilings = (tiling for tiling in _fitting(kernel) if tiling.rows == 1 or not step.follower)
+    return sorted(tilings, key=lambda tiling: _cost(kernel, tiling))
 
 
 def _fitting(kernel: Microkernel) -> Iterator[Tiling]:
@@ -45,7 +49,9 @@ def _cost(kernel: Microkernel, tiling: Tiling) -> float:
     pixels, registers = tiling.rows * tiling.columns, tiling.blocks * kernel.pieces
     weight_bytes = tiling.blocks * kernel.weights.block_bytes
     # Weights that have left the nearest caches cost more to load than inputs do.
-    weight_load = LOAD_COST * (1 + (weight_bytes > 24 << 10) + 4 * (weight_bytes > CACHED_WEIGHTS))
+    weight_load = LOAD_COST * (
+        1 + (weight_bytes > NEAREST_CACHE) + 4 * (weight_bytes > CACHED_WEIGHTS)
+    )
     loads = pixels * LOAD_COST + registers * weight_load + LOAD_COST * 2
     work = max(
         pixels * registers * kernel.instructions, pixels + registers, kernel.latency * VECTOR_UNITS

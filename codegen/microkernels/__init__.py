@@ -36,9 +36,9 @@ def _candidates(node: Node, target: Target) -> list[Microkernel]:
 
 
 def choose_microkernel(node: Node, target: Target) -> Microkernel:
-    return min(_candidates(node, target), key=Microkernel.cost)
+    return min(_candidates(node, target), key=lambda kernel: kernel.cost())
 
 
 def estimate(node: Node, target: Target) -> float:
     """Vector instructions for a convolution on its best microkernel; infinity if it has none."""
-    return min(map(Microkernel.cost, _candidates(node, target)), default=inf)
+    return min((kernel.cost() for kernel in _candidates(node, target)), default=inf)

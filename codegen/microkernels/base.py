@@ -16,6 +16,11 @@ from qcompile.codegen.operands import Buffer, WeightForm, Weights
 from qcompile.codegen.targets import Target
 from qcompile.codegen.tir import Builder, Expr
 from qcompile.ir import F32, Array, Codebook, Node, ops
+from qcompile.ir.window import NO_PADDING
+
+CACHE_LINE = 64
+NEAREST_CACHE = 24 << 10  # the weights that stay there beside the activations
+CACHED_WEIGHTS = 384 << 10  # and in the second level
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Tile:
     corners: list[Expr]  # where each pixel's window starts in `source`, in words or elements
     blocks: list[Expr]
     rows: tuple[Expr, Expr]  # the first row of the window to visit, and how many
+    skips_rows: bool  # whether those leave out the rows that lie in the padding
     upcoming: tuple[Expr, int] | None  # weights to prefetch: the first byte, and bytes per step
 
     def cells(self) -> Iterator[tuple[int, int]]:
@@ -154,6 +160,13 @@ class Microkernel:
         shape = self.width, self.unit, self.steps, self.planes
         return Weights(self.conv.weight, self.table, self.form, *shape, self.conv.groups, starts)
 
+    @property
+    def streams_weights(self) -> bool:
+        """Whether to finish one group of blocks before the next, and so read each weight once."""
+        size, source = self.weights.unpacked_bytes, self.node.input.type
+        input_bytes = Layout.of(source, self.encoding, self.reach, NO_PADDING).nbytes
+        return size > min(CACHED_WEIGHTS, max(NEAREST_CACHE, 16 * input_bytes))
+
     def cost(self) -> float:
         """Vector instructions for the whole layer."""
         steps = self.conv.window.taps * self.steps * self.passes
@@ -162,6 +175,13 @@ class Microkernel:
     def tap_offset(self, layout: Layout, row: Expr, column: Expr) -> Expr:
         rows, columns = self.conv.window.dilation
         return row * (rows * layout.row_stride) + column * (columns * layout.pixel_stride)
+
+    def prefetch(self, tile: Tile, step: Expr, steps: int = 1) -> None:
+        """Fetch the share of the upcoming weights that falls to `steps` steps from `step`."""
+        if tile.upcoming is not None:
+            start, stride = tile.upcoming
+            for line in range(0, stride * steps, CACHE_LINE):
+                tile.k.memory(self.weights, "int8").prefetch(start + step * stride + line)
 
     def first_step(self, tile: Tile) -> Expr:
         """With groups a tile has one block, and this is where its inputs start."""

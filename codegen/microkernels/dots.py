@@ -118,11 +118,6 @@ class Dot(Microkernel):
             self.prefetch(tile, position)
             yield position, row, column, step
 
-    def prefetch(self, tile: Tile, position: Expr) -> None:
-        if tile.upcoming is not None:
-            start, stride = tile.upcoming
-            tile.k.memory(self.weights, "int8").prefetch(start + position * stride)
-
     def by_register(self, name: str, dtype: str, *vectors: Expr) -> Expr:
         lanes = self.target.vector_bits // (8 * np.dtype(dtype).itemsize)
         return piecewise(self.pieces, partial(intrinsic, name, vector_type(dtype, lanes)), *vectors)

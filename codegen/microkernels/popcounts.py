@@ -46,6 +46,7 @@ class Reader:
     """Loads the operands of one pair of planes. A position counts loads along the whole window."""
 
     count: int
+    visited: tuple[Expr, Expr]  # how many positions lie in `Tile.rows`, and the first
     inputs: Callable[[Expr], list[Expr]]  # a scalar for each pixel
     weights: Callable[..., list[Expr]]  # a vector for each block
 
@@ -102,26 +103,34 @@ class _Popcount(Microkernel):
         a, b = self.input_planes.weights[0], self.weight_planes.weights.T
         return (a[:, None, None] * b).reshape(self.passes, -1)
 
-    @cached_property
-    def borders(self) -> tuple[Array, Array, Array]:
-        """Each output row's kind, each column's kind, and twice the constant for each pair."""
+    def borders(self, skipping: bool) -> tuple[Array, Array, Array]:
+        """Each output row's kind, each column's kind, and twice the constant for each pair.
+
+        With `skipping`, the window's rows that lie in the padding are not counted at all.
+        """
         codebook, low = self.conv.codebook, self.node.input.type.levels[0]
         kinds, inside = [], []
         for axis, length in enumerate(self.node.input.type.shape[:2]):
             taps = np.array(self.conv.window.positions(axis, length))
-            valid = (taps >= 0) & (taps < length) | (low == 0)
+            valid = (taps >= 0) & (taps < length) | (low == 0 and not (skipping and axis == 0))
             distinct, kind = np.unique(valid, axis=0, return_inverse=True)
             kinds.append(kind.ravel())
             inside.append(distinct.astype(np.int64))
         tap_sums = codebook.values.sum(axis=3, dtype=np.int64)
         sums = np.einsum("ry,cx,oyx->rco", *inside, tap_sums)
         # Twice a weight is the weighted sum of its planes, so sum(b[j] * T[j]) needs no counting.
-        set_bits = tap_sums.sum((1, 2)) + self.conv.fan_in * self.weight_planes.weights.sum(1) // 2
-        return kinds[0], kinds[1], 2 * low * sums + self.input_planes.weights.sum() * set_bits
+        per_row = self.conv.fan_in // self.conv.window.size[0]
+        set_bits = tap_sums.sum(2).T + per_row * self.weight_planes.weights.sum(1) // 2
+        counted = (inside[0] | (not skipping)) @ set_bits
+        return (
+            kinds[0],
+            kinds[1],
+            2 * low * sums + self.input_planes.weights.sum() * counted[:, None],
+        )
 
     def accumulate(self, tile: Tile) -> Cells:
         k = tile.k
-        row_kinds, column_kinds, constants = self.borders
+        row_kinds, column_kinds, constants = self.borders(tile.skips_rows)
         halve_last = bool((self.products % 2).any() or (constants % 2).any())
         constants, products = (x if halve_last else x // 2 for x in (constants, self.products))
 
@@ -163,6 +172,7 @@ class _Popcount(Microkernel):
         )
 
         def inputs(position: Expr) -> list[Expr]:
+            self.prefetch(tile, position * steps_per_load, steps_per_load)
             offset = k.let(k.look_up(offsets, position) + start)
             return [source.load(corner * per_word + offset) for corner in tile.corners]
 
@@ -172,7 +182,9 @@ class _Popcount(Microkernel):
             at = (((block * per_block + step) * self.planes + plane) for block in tile.blocks)
             return [k.let(weights.load(index * self.width, self.width)) for index in at]
 
-        return Reader(len(offsets), inputs, load_weights)
+        per_row = len(offsets) // self.conv.window.size[0]
+        visited = tile.rows[1] * per_row, tile.rows[0] * per_row
+        return Reader(len(offsets), visited, inputs, load_weights)
 
     def differences(
         self, tile: Tile, read: Reader, position: Expr
@@ -200,7 +212,7 @@ class _Popcount(Microkernel):
 class WordPopcount(_Popcount):
     """XOR, count and add on 32-bit lanes. Without AVX-512's count, LLVM expands it."""
 
-    spare_registers = 3
+    spare_registers, skips_padded_rows = 3, True
 
     @property
     def instructions(self) -> float:
@@ -208,7 +220,7 @@ class WordPopcount(_Popcount):
 
     def count(self, tile: Tile, read: Reader) -> Cells:
         totals = self.zeros(tile, "uint32", self.width)
-        with tile.k.loop(read.count) as position:
+        with tile.k.loop(*read.visited) as position:
             for cell, difference in self.differences(tile, read, position):
                 totals[cell].value += popcount(difference)
         return {cell: total.value for cell, total in totals.items()}
@@ -230,7 +242,8 @@ class CarrySavePopcount(_Popcount):
     CARRY = _truth_table(lambda old, half, new: old if old != new else old ^ half)
 
     def applies(self) -> bool:
-        return self.target.has("avx512vpopcntdq") and super().applies() and not self.masked
+        suits = self.target.has("avx512vpopcntdq") and self.target.favours_carry_save
+        return suits and super().applies() and not self.masked
 
     @property
     def instructions(self) -> float:

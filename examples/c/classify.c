@@ -24,15 +24,13 @@ int main(int count, char **arguments) {
   const qc_model *model = qc_get_model();
   const qc_tensor *image = qc_input(model, 0), *classes = qc_output(model, 0);
   uint8_t *pixels = malloc(image->size);
-  float *input = malloc(image->size * sizeof(float)), *scores = malloc(classes->size * sizeof(float));
-  if (!pixels || !input || !scores) return fail("out of memory");
+  float *scores = malloc(classes->size * sizeof(float));
+  if (!pixels || !scores) return fail("out of memory");
   if (count != 2 || image->rank != 3 || !read_image(arguments[1], image, pixels))
     return fail("give one binary PGM or PPM file of the model's size");
 
   qc_instance *instance;
-  const float *inputs[] = {input};
-  if (qc_prepare_pixels(model, pixels, input) || qc_create(model, 1, &instance) ||
-      qc_run(instance, inputs, &scores, 1))
+  if (qc_create(model, 1, &instance) || qc_run_pixels(instance, pixels, &scores, 1))
     return fail(qc_last_error());
 
   int best = 0;
@@ -43,7 +41,6 @@ int main(int count, char **arguments) {
 
   qc_destroy(instance);
   free(pixels);
-  free(input);
   free(scores);
   return 0;
 }

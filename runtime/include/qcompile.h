@@ -43,10 +43,6 @@ QC_API const qc_tensor *qc_output(const qc_model *model, int index);
 /* The name of a class, in UTF-8; NULL if the model names none with that index. */
 QC_API const char *qc_class_name(const qc_model *model, int index);
 
-/* Makes one sample of the first input from an image of its size, scaled and normalised as in
-   training. `pixels` holds rows of pixels, each with a byte for every channel. */
-QC_API qc_status qc_prepare_pixels(const qc_model *model, const uint8_t *pixels, float *input);
-
 /* Checks the CPU, allocates all that qc_run needs, and unpacks the weights. `threads` counts the
    caller's own. */
 QC_API qc_status qc_create(const qc_model *model, int threads, qc_instance **instance);
@@ -54,6 +50,11 @@ QC_API qc_status qc_create(const qc_model *model, int threads, qc_instance **ins
 /* `inputs` and `outputs` hold a pointer for each tensor, to `batch` samples one after another. */
 QC_API qc_status qc_run(qc_instance *instance, const float *const *inputs, float *const *outputs,
                         size_t batch);
+
+/* The same for a model that takes one image, from `batch` images of its size. They are rows of
+   pixels with a byte for each channel, and are scaled and normalised as in training. */
+QC_API qc_status qc_run_pixels(qc_instance *instance, const uint8_t *pixels, float *const *outputs,
+                               size_t batch);
 
 /* An object that a detector found. Its corners are in the pixels of the model's input. */
 typedef struct {

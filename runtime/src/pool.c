@@ -13,8 +13,8 @@ enum { SPINS = 2000, YIELDS = 200 };
 
 struct qc_pool {
   /* Written only while no part is unclaimed or running. */
-  const qc_step *step;
-  const qc_frame *frame;
+  qc_job *job;
+  const void *context;
   int parts;
 
   atomic_int unclaimed, unfinished, sleepers;
@@ -44,9 +44,7 @@ static bool run_one_part(qc_pool *pool) {
   while (left > 0 && !atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1)) {
   }
   if (left <= 0) return false;
-  int64_t part = pool->parts - left, tasks = pool->step->tasks;
-  pool->step->kernel(pool->frame, (int32_t)(tasks * part / pool->parts),
-                     (int32_t)(tasks * (part + 1) / pool->parts));
+  pool->job(pool->context, pool->parts - left, pool->parts);
   atomic_fetch_sub(&pool->unfinished, 1);
   return true;
 }
@@ -104,9 +102,9 @@ qc_pool *qc_pool_create(int workers) {
 
 int qc_pool_is_alive(const qc_pool *pool) { return pool && pool->process == getpid(); }
 
-void qc_pool_run(qc_pool *pool, const qc_step *step, const qc_frame *frame, int parts) {
-  pool->step = step;
-  pool->frame = frame;
+void qc_pool_run(qc_pool *pool, qc_job *job, const void *context, int parts) {
+  pool->job = job;
+  pool->context = context;
   pool->parts = parts;
   atomic_store(&pool->unfinished, parts);
   atomic_store(&pool->unclaimed, parts);

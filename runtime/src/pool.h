@@ -1,8 +1,6 @@
-/* Threads that share a step's tasks. They spin between steps, and sleep between inferences. */
+/* Threads that share a job's parts. They spin between jobs, and sleep between inferences. */
 #ifndef QCOMPILE_POOL_H
 #define QCOMPILE_POOL_H
-
-#include "program.h"
 
 typedef struct qc_pool qc_pool;
 
@@ -12,8 +10,10 @@ qc_pool *qc_pool_create(int workers);
 /* Whether the pool's threads are in this process, which after a fork they are not. */
 int qc_pool_is_alive(const qc_pool *pool);
 
-/* Runs all the step's tasks as `parts` ranges, on the workers and the calling thread. */
-void qc_pool_run(qc_pool *pool, const qc_step *step, const qc_frame *frame, int parts);
+typedef void qc_job(const void *context, int part, int parts);
+
+/* Runs each of the job's parts once, on the workers and the calling thread. */
+void qc_pool_run(qc_pool *pool, qc_job *job, const void *context, int parts);
 
 void qc_pool_destroy(qc_pool *pool);
 

@@ -10,12 +10,13 @@
 typedef struct {
   uint8_t *arena;
   const uint8_t *weights;
-  const float **inputs;
+  const void **inputs;
   float **outputs;
 } qc_frame;
 
-/* Runs tasks [begin, end) of a step. */
-typedef void qc_kernel(const qc_frame *frame, int32_t begin, int32_t end);
+/* Runs tasks [begin, end) of a step. No other thread uses `scratch` meanwhile. */
+#define QC_KERNEL_PARAMETERS const qc_frame *frame, uint8_t *scratch, int32_t begin, int32_t end
+typedef void qc_kernel(QC_KERNEL_PARAMETERS);
 
 /* A tensor in the arena: rows of `row_bytes`, whose outer `top`, `bottom`, `left` and `right` are
    padding. The arena is reused, so the padding is set to `fill` whenever the tensor is written. */
@@ -29,7 +30,8 @@ typedef struct {
 typedef struct {
   qc_kernel *kernel;
   int32_t tasks;
-  int32_t most_threads; /* more would cost more than they save */
+  int32_t tasks_per_turn; /* that share weights, which each sample then finds in cache */
+  int32_t most_threads;   /* more would cost more than they save */
   int32_t buffer_count;
   const qc_buffer *buffers; /* those that it writes */
 } qc_step;
@@ -74,12 +76,13 @@ struct qc_model {
   int input_count, output_count, step_count, layer_count;
   const qc_tensor *inputs, *outputs;
   const qc_step *steps;
+  const qc_step *pixel_step; /* the first step for qc_run_pixels, or NULL */
   const qc_layer *layers;
-  size_t arena_bytes, unpacked_bytes;
-  int class_count, level_count, statistics_count;
+  int samples_at_once; /* each has an arena of its own */
+  size_t arena_bytes, scratch_bytes, unpacked_bytes;
+  int class_count, level_count;
   const char *const *class_names;
   const qc_level *levels;
-  const float *mean, *deviation; /* of the pixels: one for all channels, or one for each */
 };
 
 /* Called after each step; the `run` program profiles and traces with it. */

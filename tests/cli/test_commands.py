@@ -79,7 +79,7 @@ def test_a_model_that_cannot_compile_is_explained_before_training(cli, body, mes
         "    def __init__(self): super().__init__(); self.fc = nn.Linear(3, 3)\n"
         f"    def forward(self, x):\n        {body}\n"
     )
-    cli("train", "--model", "mine.py:Net", fails=message)
+    cli("train", "--model", "mine.py:Net", "--method", "float", fails=message)
     assert not Path("runs").exists()
 
 

@@ -131,9 +131,9 @@ def test_buffers_that_are_alive_together_never_overlap():
     offsets, size = plan_arena(steps)
     owners = np.full(size, None)
     for step in steps:
-        for buffer in step.writes:
+        for buffer in step.buffers_written:
             owners[offsets[buffer] :][: buffer.layout.nbytes] = buffer
-        for buffer in (*step.buffers_read, *step.writes):
+        for buffer in (*step.buffers_read, *step.buffers_written):
             assert (owners[offsets[buffer] :][: buffer.layout.nbytes] == buffer).all()
     assert size < sum(buffer.layout.nbytes for buffer in offsets) / 2
 

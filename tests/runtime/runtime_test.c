@@ -47,8 +47,8 @@ static void computes(void) {
   }
 }
 
-static void nothing(const qc_frame *frame, int32_t begin, int32_t end) {
-  (void)frame, (void)begin, (void)end;
+static void nothing(QC_KERNEL_PARAMETERS) {
+  (void)frame, (void)scratch, (void)begin, (void)end;
 }
 
 static void copy_arena(void *context, int step, const uint8_t *arena) {
@@ -58,7 +58,7 @@ static void copy_arena(void *context, int step, const uint8_t *arena) {
 
 static void pads(void) {
   qc_buffer buffer = {.rows = 4, .row_bytes = 4, .top = 1, .bottom = 1, .left = 2, .right = 1, .fill = 7};
-  qc_step step = {nothing, 1, 1, 1, &buffer};
+  qc_step step = {nothing, 1, 1, 1, 1, &buffer};
   qc_model model = *test_model();
   model.steps = &step;
   model.step_count = 1;
@@ -102,6 +102,8 @@ static void refuses(void) {
 
   instance = create(1);
   CHECK(qc_run(instance, (const float *[]){NULL}, (float *[]){NULL}, 1) == QC_BAD_ARGUMENT);
+  CHECK(qc_run_pixels(instance, (uint8_t[]){0}, (float *[]){NULL}, 1) == QC_BAD_ARGUMENT);
+  CHECK(strstr(qc_last_error(), "not one image"));
   qc_destroy(instance);
   qc_destroy(NULL);
 }

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from qcompile.models import cnn
 from qcompile.training import train
-from support import same_weights, tiny_recipe
+from support import tiny_recipe
 
 START = ("train", "--model", "cnn:width=8", "--method", "float", "--epochs", 0, "--out", "run")
 
@@ -56,9 +56,10 @@ def test_useless_or_unsafe_files_are_refused(cli):
 
 
 def test_a_run_hands_on_its_quantizers_too():
-    train(tiny_recipe("qil", steps=20), "first")
-    train(tiny_recipe("qil", steps=0, init="first", seed=1), "second")
-    assert same_weights("first", "second")
+    first = train(tiny_recipe("qil", steps=20), "first")
+    second = train(tiny_recipe("qil", steps=0, init="first", seed=1), "second")
+    x = torch.randn(9, 1, 8, 8).numpy()
+    assert (first.graph()(x) == second.graph()(x)).all()
 
 
 def test_a_hub_name_brings_its_preprocessing(cli, state, monkeypatch):

@@ -128,7 +128,7 @@ def _check_ops(calls: list[Call], varying: set[str]) -> None:
     """Any standard op may work on constants, since it is evaluated here."""
     unsupported = []
     for call in calls:
-        kind, domain = call.proto.op_type, call.proto.domain
+        kind, domain = str(call.proto.op_type), str(call.proto.domain)  # bytes, if damaged
         on_input = kind != "Shape" and not varying.isdisjoint(call.proto.input)
         varying.update(call.proto.output if on_input else ())
         if kind in quantization.OPS:

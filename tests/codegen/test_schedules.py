@@ -1,0 +1,77 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import qcompile
+from qcompile.codegen.peaks import measure_peaks
+from qcompile.codegen.program import plan_program
+from qcompile.codegen.targets import find_target
+from qcompile.compiler import lower
+from qcompile.data import Preprocess
+from qcompile.runtime import ModuleError, load
+from support import assert_agree, built, frozen, prepared
+
+POOLS = {
+    "overlapping": nn.MaxPool2d(3, 2, 1),
+    "ragged": nn.MaxPool2d(2, ceil_mode=True),
+    "gapped": nn.AvgPool2d(2, 3),
+    "tall": nn.AvgPool2d((5, 1), 1, (2, 0), count_include_pad=False),
+}
+
+
+@pytest.mark.parametrize(
+    ("pool", "method", "target"),
+    [
+        *((pool, "float", "host") for pool in POOLS),
+        ("overlapping", "int8", "arm"),
+        ("ragged", "xnor", "x86"),
+    ],
+)
+def test_a_large_result_is_pooled_as_it_is_made(pool, method, target):
+    x = torch.randn(2, 3, 45, 38)
+    model = nn.Sequential(
+        nn.Conv2d(3, 70, 3, padding=1), nn.BatchNorm2d(70), POOLS[pool], nn.ReLU()
+    )
+    graph = frozen(prepared(model, x, method), x)
+    build = built(graph, x, target=target)
+    (layer,) = build.module.manifest["layers"]
+    assert any("pool" in op for op in build.module.manifest["steps"][layer["step"]]["ops"])
+    assert_agree(build.module(x.numpy()), graph(x.numpy()))
+    if target == "host":
+        assert (load(build.folder, threads=3)(x.numpy()) == build.module(x.numpy())).all()
+
+
+def test_samples_that_share_weights_keep_their_own_results():
+    x, target = torch.randn(19, 4, 5, 5), find_target("host")
+    model = nn.Sequential(nn.Conv2d(4, 40, 3, padding=1), nn.Flatten(), nn.Linear(1000, 400))
+    graph = frozen(prepared(model, x, "float"), x)
+    assert plan_program(lower(graph, target), target).samples_at_once == 8
+    for threads in (1, 3):
+        module = load(qcompile.build(graph, out="build"), threads)
+        one_by_one = np.concatenate([module(sample) for sample in x.numpy()[:, None]])
+        assert (module(x.numpy()) == one_by_one).all()
+    assert_agree(one_by_one, model(x))
+
+
+@pytest.mark.parametrize(("channels", "method"), [(3, "int8"), (1, "float"), (4, "xnor")])
+def test_pixels_give_the_same_bits_as_preprocessed_floats(channels, method):
+    net = prepared(
+        nn.Sequential(nn.Conv2d(channels, 9, 3, 2, 1)), torch.randn(4, channels, 7, 6), method
+    )
+    preprocess = Preprocess(tuple(np.linspace(0.3, 0.6, channels).tolist()), (0.25,))
+    graph = replace(qcompile.freeze(net), metadata={"preprocess": vars(preprocess)})
+    module = load(qcompile.build(graph, out="build"))
+    images = np.random.default_rng(0).integers(0, 256, (3, 7, 6, channels), np.uint8)
+    floats = preprocess(images.transpose(0, 3, 1, 2).astype(np.float32) / np.float32(255))
+    assert (module.run_pixels(images) == module(floats)).all()
+    with pytest.raises(ModuleError, match=rf"uint8 images of shape \(N, 7, 6, {channels}\)"):
+        module.run_pixels(floats)
+    with pytest.raises(ModuleError, match="run_pixels takes an image's bytes"):
+        module(images)
+
+
+def test_each_kind_of_arithmetic_has_a_peak():
+    assert measure_peaks(find_target("host")).keys() == {"float", "int8", "popcount"}

@@ -24,7 +24,10 @@ def settled(model: nn.Module, x: Tensor) -> nn.Module:
 
 
 def frozen(
-    model: nn.Module, x: Tensor, method: str | Sequence[str], skip: Sequence[str] | None = None
+    model: nn.Module,
+    x: Tensor,
+    method: str | Sequence[str | qcompile.Method],
+    skip: Sequence[str] | None = None,
 ) -> ir.Graph:
     return qcompile.freeze(settled(qcompile.prepare(model, x, method, skip), x))
 

@@ -48,7 +48,9 @@ class Driver:
             yield f"void {kernel_symbol(self._name, function)}({parameters});"
 
     def _step(self, number: int, call: Call) -> str:
-        arguments = ", ".join([*map(self._pointer, call.operands), "begin", "end"])
+        own = call.scratch[0]
+        pointers = (f"scratch + {own[x]}" if x in own else self._pointer(x) for x in call.operands)
+        arguments = ", ".join([*pointers, "begin", "end"])
         buffers = ", ".join(map(self._buffer, call.step.buffers_written)) or "{0}"
         return (
             f"\nstatic void step{number}(QC_KERNEL_PARAMETERS) {{\n"
@@ -58,8 +60,6 @@ class Driver:
 
     def _pointer(self, operand: Operand) -> str:
         match operand:
-            case Buffer() if operand.layout.ring:
-                return "scratch"
             case Buffer():
                 return f"frame->arena + {self._program.offsets[operand]}"
             case Port():
@@ -68,6 +68,7 @@ class Driver:
                 return self._constant(operand.data)
             case Weights():
                 return f"frame->weights + {self._layer(operand)}"
+        raise TypeError(operand)
 
     def _constant(self, data: bytes) -> str:
         if data not in self._places:
@@ -96,7 +97,7 @@ class Driver:
 
     def _layer(self, weights: Weights) -> int:
         """Describe the weights to the runtime, and return where they will be once unpacked."""
-        stored, table, starts = weights.stored, weights.table, weights.starts
+        stored, table, starts, mix = weights.stored, weights.table, weights.starts, weights.mix
         if isinstance(stored, Codebook):
             stream = stored.stream
             data = stream.data.tobytes() + bytes(3)
@@ -109,6 +110,7 @@ class Driver:
             stored=self._constant(data),
             table=0 if table is None else self._constant(table.astype(np.int16).tobytes()),
             starts=0 if starts is None else self._constant(starts.astype(np.int32).tobytes()),
+            mix=0 if mix is None else self._constant(mix.astype(np.float32).tobytes()),
             offset=offset,
             form=f"QC_{weights.form.upper()}",
             **coding,
@@ -116,6 +118,8 @@ class Driver:
             outputs=stored.shape[0],
             outputs_per_group=stored.shape[0] // weights.groups,
             taps=weights.taps,
+            rows=stored.shape[1],
+            stored_columns=stored.shape[2],
             inputs=stored.shape[3],
             width=weights.width,
             unit=weights.unit,

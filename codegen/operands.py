@@ -19,6 +19,13 @@ class Buffer:
     has_unwritten_bits: bool = False  # spare bits that its writer does not reach
 
 
+@dataclass(frozen=True, eq=False)
+class Scratch:
+    """Memory of which each thread has its own, and which no other kernel reads."""
+
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Port:
     """One of the caller's tensors, in PyTorch's axis order."""
@@ -51,6 +58,7 @@ class Weights:
     groups: int = 1
     starts: Array | None = None  # with groups, the step at which each block's inputs begin
     listed: bool = False  # whether a list of each block's non-zero steps follows the weights
+    mix: Array | None = None  # [columns once unpacked, stored columns]: how those are made
 
     @property
     def blocks(self) -> int:
@@ -58,7 +66,7 @@ class Weights:
 
     @property
     def taps(self) -> int:
-        return self.stored.shape[1] * self.stored.shape[2]
+        return self.stored.shape[1] * (self.stored.shape[2] if self.mix is None else len(self.mix))
 
     @property
     def step_bytes(self) -> int:
@@ -73,4 +81,4 @@ class Weights:
         return self.blocks * (self.block_bytes + self.listed * 4 * (1 + self.taps * self.steps))
 
 
-Operand = Buffer | Port | Table | Weights
+Operand = Buffer | Scratch | Port | Table | Weights

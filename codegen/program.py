@@ -14,7 +14,7 @@ from qcompile.codegen.kernels.pixelwise import ingest_pixels
 from qcompile.codegen.kernels.tiling import Tiling
 from qcompile.codegen.layout import round_up
 from qcompile.codegen.memory import ALIGNMENT, plan_arena
-from qcompile.codegen.operands import Buffer, Operand
+from qcompile.codegen.operands import Buffer, Operand, Scratch
 from qcompile.codegen.steps import Step, plan_steps
 from qcompile.codegen.targets import Target
 from qcompile.codegen.tir import Builder
@@ -41,6 +41,20 @@ class Call:
     tasks_per_turn: int
 
     @property
+    def scratch(self) -> tuple[dict[Operand, int], int]:
+        """The offset of each operand that lies in a thread's own memory, and their size."""
+        offsets: dict[Operand, int] = {}
+        size = 0
+        for operand in self.operands:
+            if isinstance(operand, Scratch) or (
+                isinstance(operand, Buffer) and operand.layout.ring
+            ):
+                offsets[operand] = size
+                nbytes = (operand.layout if isinstance(operand, Buffer) else operand).nbytes
+                size += round_up(nbytes, ALIGNMENT)
+        return offsets, size
+
+    @property
     def most_threads(self) -> int:
         kernel = self.step.microkernel
         work = kernel.cost() if kernel else 8 * self.step.head.type.pixels * self.step.blocks
@@ -60,8 +74,7 @@ class Program:
     @property
     def scratch_bytes(self) -> int:
         """What each thread needs for itself."""
-        rings = (b.layout for call in self.calls for b in call.step.writes if b.layout.ring)
-        return round_up(max((layout.nbytes for layout in rings), default=0), ALIGNMENT)
+        return max(call.scratch[1] for call in self.calls)
 
     @property
     def samples_at_once(self) -> int:

@@ -98,7 +98,7 @@ def _fuse(graph: Graph, target: Target) -> tuple[list[Step], dict[Node, Step]]:
     """An elementwise node joins the last step that it waits for, if their shapes agree."""
     steps: list[Step] = []
     numbers: dict[Node, int] = {}
-    inputs = graph.inputs
+    inputs, users = graph.inputs, graph.users()
     for node in graph.nodes:
         if isinstance(node.op, ops.Elementwise):
             latest = max(numbers[source] for source in node.inputs)
@@ -109,13 +109,18 @@ def _fuse(graph: Graph, target: Target) -> tuple[list[Step], dict[Node, Step]]:
                 continue
         step = Step([node], min(target.width, 1 << (node.type.channels - 1).bit_length()))
         if isinstance(node.op, ops.Convolution):
-            step.microkernel = choose_microkernel(node, target)
+            step.microkernel = choose_microkernel(node, target, _zero_may_matter(users[node]))
             step.width = step.microkernel.width
         elif isinstance(node.op, ops.Input):
             step.port = Port("inputs", inputs.index(node))
         numbers[node] = len(steps)
         steps.append(step)
     return steps, {node: steps[number] for node, number in numbers.items()}
+
+
+def _zero_may_matter(users: list[Node]) -> bool:
+    """Unless a sum is shifted first, a sign could tell its exact zero from rounding noise."""
+    return not (users and all(isinstance(u.op, ops.Affine) and u.op.shift.all() for u in users))
 
 
 @dataclass
@@ -139,7 +144,7 @@ def _assign_buffers(steps: list[Step], homes: dict[Node, Step]) -> None:
 
     for step in steps:
         if kernel := step.microkernel:
-            demand(step.head.input, kernel.encoding, kernel.reach, kernel.conv.window.padding)
+            demand(step.head.input, kernel.encoding, kernel.reach, kernel.halo)
         for node in _plain_reads(step, homes):
             broadcast = node.type.channels == 1
             demand(node, Encoding.plain(node.type), 1 if broadcast else step.width)

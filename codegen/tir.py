@@ -58,7 +58,7 @@ def reinterpret(x: Expr, dtype: str) -> Expr:
 
 
 def select(condition: Expr, yes: Expr, no: Expr) -> Expr:
-    return tirx.Select(condition, tirx.convert(yes), tirx.convert(no))
+    return tirx.Select(condition, yes, no)
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
@@ -215,11 +215,6 @@ class Builder:
         begin, end = self._range
         with self.loop(end - begin, begin) as task:
             yield task
-
-    @property
-    def first_task(self) -> Expr:
-        """Of the range that this call was given."""
-        return self._range[0]
 
     def finish(self) -> Any:
         body = tirx.stmt_seq(*self.declarations, *self._scopes[0])

@@ -1,12 +1,17 @@
 """The loops round a microkernel: one body serves every tile, since the input has a halo."""
 
+from collections.abc import Callable
+
 from qcompile.codegen.kernels.epilogue import finish
 from qcompile.codegen.kernels.pixelwise import pool_row
+from qcompile.codegen.kernels.rows import RowsMade, rows_inside, tile_start
 from qcompile.codegen.kernels.tiling import Tiling, candidates
+from qcompile.codegen.kernels.winograd import WinogradRows
 from qcompile.codegen.microkernels import Microkernel
 from qcompile.codegen.microkernels.base import CACHE_LINE, Tile
+from qcompile.codegen.microkernels.winograd import WinogradDot
 from qcompile.codegen.steps import Step
-from qcompile.codegen.tir import Builder, Expr, divide, minimum, select
+from qcompile.codegen.tir import Builder, Expr, divide
 from qcompile.ir import ops
 
 
@@ -14,8 +19,20 @@ def convolve(k: Builder, step: Step, tiling: Tiling | None) -> None:
     kernel, tiling = step.microkernel, tiling or candidates(step)[0]
     assert kernel
     row_tiles, _, groups = tiling.counts(kernel)
+
+    def direct_row(y: Expr) -> None:
+        with k.loop(groups) as group:
+            _row_of_tiles(k, step, tiling, y, group)
+
+    is_winograd = isinstance(kernel, WinogradDot)
+    make_row = (
+        WinogradRows(k, step, kernel, tiling) if isinstance(kernel, WinogradDot) else direct_row
+    )
     if step.follower:
-        _convolve_and_pool(k, step, step.follower, tiling, groups)
+        _pool_rows(k, step.follower, make_row)
+    elif is_winograd:
+        with k.tasks(row_tiles) as y:
+            make_row(y)
     elif kernel.streams_weights:
         with k.tasks(groups * row_tiles, per_turn=row_tiles) as task:
             _row_of_tiles(k, step, tiling, *divide(task, row_tiles)[::-1])
@@ -24,16 +41,14 @@ def convolve(k: Builder, step: Step, tiling: Tiling | None) -> None:
             _row_of_tiles(k, step, tiling, *divide(task, groups))
 
 
-def _convolve_and_pool(k: Builder, step: Step, pool: Step, tiling: Tiling, groups: int) -> None:
+def _pool_rows(k: Builder, pool: Step, make_row: Callable[[Expr], None]) -> None:
     """Before each of the pool's rows, make those of its inputs that the last row did not need."""
     assert isinstance(pool.head.op, ops.Pooling)
-    spans = pool.head.op.spans(0, step.head.type.shape[0])
+    spans, made = pool.head.op.spans(0, pool.head.input.type.shape[0]), RowsMade(k)
     starts, stops = [span.start for span in spans], [span.stop for span in spans]
-    fresh = list(map(max, starts, [0, *stops]))
     with k.tasks(len(spans)) as y:
-        first = k.let(select(y > k.first_task, k.look_up(fresh, y), k.look_up(starts, y)))
-        with k.loop(k.look_up(stops, y) - first, first) as row, k.loop(groups) as group:
-            _row_of_tiles(k, step, tiling, row, group)
+        with made.missing(k.look_up(starts, y), k.look_up(stops, y)) as row:
+            make_row(row)
         pool_row(k, pool, y)
 
 
@@ -51,12 +66,12 @@ def _row_of_tiles(k: Builder, step: Step, tiling: Tiling, row_tile: Expr, group:
     )
     origin = layout.offset(-window.padding[0][0], -window.padding[1][0]) // per_load
 
-    top = k.let(_tile_start(row_tile, tiling.rows, height))
-    first = k.let(_tile_start(group, tiling.blocks, kernel.blocks))
+    top = k.let(tile_start(row_tile, tiling.rows, height))
+    first = k.let(tile_start(group, tiling.blocks, kernel.blocks))
     skips_rows = kernel.skips_padded_rows and tiling.rows == 1
-    rows = _rows_inside(k, kernel, top) if skips_rows else (0, window.size[0])
+    rows = rows_inside(k, kernel, top) if skips_rows else (0, window.size[0])
     with k.loop(column_tiles) as column_tile:
-        left = k.let(_tile_start(column_tile, tiling.columns, width))
+        left = k.let(tile_start(column_tile, tiling.columns, width))
         corner = k.let(top * row_stride + left * pixel_stride + origin)
         places = [(y, x) for y in range(tiling.rows) for x in range(tiling.columns)]
         tile = Tile(
@@ -71,21 +86,6 @@ def _row_of_tiles(k: Builder, step: Step, tiling: Tiling, row_tile: Expr, group:
         )
         for (pixel, block), total in kernel.accumulate(tile).items():
             finish(k, step, *tile.pixels[pixel], tile.blocks[block], total)
-
-
-def _tile_start(index: Expr, size: int, total: int) -> Expr:
-    if size == total:
-        return 0
-    return minimum(index * size, total - size) if total % size else index * size
-
-
-def _rows_inside(k: Builder, kernel: Microkernel, y: Expr) -> tuple[Expr, Expr]:
-    """The first of the window's rows that are not padding, and their number."""
-    height = kernel.node.input.type.shape[0]
-    spans = kernel.conv.window.positions(0, height)
-    firsts = [sum(tap < 0 for tap in span) for span in spans]
-    counts = [sum(0 <= tap < height for tap in span) for span in spans]
-    return k.look_up(firsts, y), k.look_up(counts, y)
 
 
 def _upcoming(

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from qcompile.codegen.microkernels import Microkernel
-from qcompile.codegen.microkernels.base import CACHED_WEIGHTS, NEAREST_CACHE
+from qcompile.codegen.microkernels.base import CACHED_WEIGHTS, LOAD_COST, NEAREST_CACHE
+from qcompile.codegen.microkernels.winograd import WinogradDot
 from qcompile.codegen.steps import Step
 
 VECTOR_UNITS = 2
-LOAD_COST = 0.12  # in instructions: loads have ports of their own, but are not quite free
-MOST_BLOCKS = 8
 
 
 @dataclass(frozen=True)
@@ -22,24 +21,27 @@ class Tiling:
 
     def counts(self, kernel: Microkernel) -> tuple[int, int, int]:
         """How many tiles there are along rows, columns and blocks."""
-        height, width, _ = kernel.node.type.shape
+        height, width = kernel.grid
         return -(-height // self.rows), -(-width // self.columns), -(-kernel.blocks // self.blocks)
 
 
 def candidates(step: Step) -> list[Tiling]:
-    """Every tile that fits the registers, best first. A follower needs its rows one at a time."""
+    """Every tile that fits the registers, best first."""
     kernel = step.microkernel
     assert kernel
-    tilings = (tiling for tiling in _fitting(kernel) if tiling.rows == 1 or not step.follower)
+    by_row = step.follower or isinstance(kernel, WinogradDot)
+    tilings = (tiling for tiling in _fitting(kernel) if tiling.rows == 1 or not by_row)
     return sorted(tilings, key=lambda tiling: _cost(kernel, tiling))
 
 
 def _fitting(kernel: Microkernel) -> Iterator[Tiling]:
-    height, width, _ = kernel.node.type.shape
-    for blocks in range(1, min(kernel.blocks, MOST_BLOCKS if kernel.shares_inputs else 1) + 1):
+    height, width = kernel.grid
+    for blocks in range(
+        1, min(kernel.blocks, kernel.most_blocks if kernel.shares_inputs else 1) + 1
+    ):
         registers = blocks * kernel.pieces
         free = kernel.target.registers - kernel.spare_registers - registers * kernel.steps_at_once
-        pixels = max(1, free // (registers * kernel.sums_per_cell))
+        pixels = max(blocks == 1, free // (registers * kernel.sums_per_cell))
         for rows in range(1, min(height, pixels) + 1):
             for columns in range(1, min(width, pixels // rows) + 1):
                 yield Tiling(rows, columns, blocks)
@@ -52,7 +54,7 @@ def _cost(kernel: Microkernel, tiling: Tiling) -> float:
     weight_load = LOAD_COST * (
         1 + (weight_bytes > NEAREST_CACHE) + 4 * (weight_bytes > CACHED_WEIGHTS)
     )
-    loads = pixels * LOAD_COST + registers * weight_load + LOAD_COST * 2
+    loads = pixels * kernel.input_load_cost + registers * weight_load + LOAD_COST * 2
     work = max(
         pixels * registers * kernel.instructions, pixels + registers, kernel.latency * VECTOR_UNITS
     )

@@ -18,13 +18,14 @@ from qcompile.codegen.microkernels.popcounts import (
     WordPopcount,
 )
 from qcompile.codegen.microkernels.sparse import SPARSE
+from qcompile.codegen.microkernels.winograd import WinogradDot
 from qcompile.codegen.targets import Target
 from qcompile.ir import Node
 
 __all__ = ["MICROKERNELS", "Microkernel", "choose_microkernel", "estimate"]
 
 MICROKERNELS: tuple[type[Microkernel], ...] = (
-    *(FloatDot, Depthwise),
+    *(FloatDot, WinogradDot, Depthwise),
     *(ByteDot, PairedByteDot, PairedShortDot, WideningDot),
     *(WordPopcount, CarrySavePopcount, NibbleLookup, BytePopcount),
     *SPARSE,
@@ -35,8 +36,9 @@ def _candidates(node: Node, target: Target) -> list[Microkernel]:
     return [kernel for kind in MICROKERNELS if (kernel := kind(node, target)).applies()]
 
 
-def choose_microkernel(node: Node, target: Target) -> Microkernel:
-    return min(_candidates(node, target), key=lambda kernel: kernel.cost())
+def choose_microkernel(node: Node, target: Target, exact_zeros: bool = True) -> Microkernel:
+    usable = (k for k in _candidates(node, target) if k.keeps_zeros_exact or not exact_zeros)
+    return min(usable, key=lambda kernel: kernel.cost())
 
 
 def estimate(node: Node, target: Target) -> float:

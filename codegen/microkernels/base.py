@@ -16,8 +16,9 @@ from qcompile.codegen.operands import Buffer, WeightForm, Weights
 from qcompile.codegen.targets import Target
 from qcompile.codegen.tir import Builder, Expr
 from qcompile.ir import F32, Array, Codebook, Node, ops
-from qcompile.ir.window import NO_PADDING
+from qcompile.ir.window import NO_PADDING, Padding
 
+LOAD_COST = 0.12  # in instructions: loads have ports of their own, but are not quite free
 CACHE_LINE = 64
 NEAREST_CACHE = 24 << 10  # the weights that stay there beside the activations
 CACHED_WEIGHTS = 384 << 10  # and in the second level
@@ -50,6 +51,10 @@ class Microkernel:
     steps_at_once: ClassVar[int] = 1
     latency: ClassVar[int] = 4
     """Cycles before a sum can be added to again."""
+    most_blocks: ClassVar[int] = 8
+    input_load_cost: ClassVar[float] = LOAD_COST
+    keeps_zeros_exact: ClassVar[bool] = True
+    """Whether a window of zeros sums to zero exactly, whatever lies beside it."""
 
     def __init__(self, node: Node, target: Target) -> None:
         assert isinstance(node.op, ops.Convolution)
@@ -89,6 +94,16 @@ class Microkernel:
     def encoding(self) -> Encoding:
         """How it needs its input stored."""
         return Encoding.plain(self.node.input.type)
+
+    @property
+    def halo(self) -> Padding:
+        """The zeros that it needs round its input."""
+        return self.conv.window.padding
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns that its tiles cover."""
+        return self.node.type.shape[:2]
 
     @property
     def width(self) -> int:

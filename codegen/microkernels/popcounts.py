@@ -318,6 +318,8 @@ class NibbleLookup(_Popcount):
     TABLES = np.bitwise_count(np.arange(16)[:, None] ^ np.arange(16)).astype(np.int8)
     form, unit, instructions = "nibbles", 4, 2.2
     steps_at_once, spare_registers = 2, 3
+    most_blocks = 2  # more would leave too few pixels to share each load of weights
+    input_load_cost = 1.0  # a byte, and then a table for each half of it
 
     def applies(self) -> bool:
         return self.target.is_x86 and super().applies() and not self.masked

@@ -48,11 +48,12 @@ typedef struct {
   const void *stored;    /* floats, or else a stream of indices into `table` */
   const int16_t *table;  /* a level; in the bit forms, one bit for each plane */
   const int32_t *starts; /* each block's first step; NULL unless the layer has groups */
+  const float *mix;      /* if not NULL, each column of the window as a sum of the stored ones */
   size_t offset;         /* of the result, in the unpacked weights */
   qc_weight_form form;
   int32_t bits, gap_bits, common;
   int32_t table_stride; /* 0 if all outputs share the table */
-  int32_t outputs, outputs_per_group, taps, inputs;
+  int32_t outputs, outputs_per_group, taps, rows, stored_columns, inputs;
   int32_t width, unit, steps, planes;
   /* If not 0, the bytes in a step. The weights are then followed by a row of 1 + taps * steps
      int32 for each block: how many of its steps are not all zero, and their numbers. */

@@ -30,6 +30,16 @@ static void list_steps(const qc_layer *layer, uint8_t *weights) {
       if (weights[0] || memcmp(weights, weights + 1, size - 1)) row[++row[0]] = step;
 }
 
+static float mixed(const qc_layer *layer, int output, int tap, int input) {
+  int columns = layer->taps / layer->rows, count = layer->stored_columns;
+  const float *factors = layer->mix + tap % columns * count;
+  const float *row = (const float *)layer->stored + (output * layer->rows + tap / columns) * count * layer->inputs;
+  double sum = 0;
+  for (int column = 0; column < count; column++)
+    sum += (double)factors[column] * row[column * layer->inputs + input];
+  return (float)sum;
+}
+
 /* `cell` counts units, and `slot` is the place within that unit. */
 static void put(const qc_layer *layer, void *result, size_t cell, int slot, int value) {
   size_t at = cell * (size_t)layer->unit + (size_t)slot;
@@ -65,6 +75,7 @@ void qc_unpack(const qc_layer *description, uint8_t *weights) {
         if (layer->table)
           put(layer, result, cell, slot,
               layer->table[output * layer->table_stride + (int)next_index(layer, &stream)]);
+        else if (layer->mix) ((float *)result)[cell] = mixed(layer, output, tap, input);
         else ((float *)result)[cell] = ((const float *)layer->stored)[position];
         if (++slot == layer->unit) {
           slot = 0;

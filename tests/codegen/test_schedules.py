@@ -11,8 +11,9 @@ from qcompile.codegen.program import plan_program
 from qcompile.codegen.targets import find_target
 from qcompile.compiler import lower
 from qcompile.data import Preprocess
+from qcompile.execution import open_build
 from qcompile.runtime import ModuleError, load
-from support import assert_agree, built, frozen, prepared
+from support import assert_agree, built, compiled, frozen, prepared
 
 POOLS = {
     "overlapping": nn.MaxPool2d(3, 2, 1),
@@ -75,3 +76,29 @@ def test_pixels_give_the_same_bits_as_preprocessed_floats(channels, method):
 
 def test_each_kind_of_arithmetic_has_a_peak():
     assert measure_peaks(find_target("host")).keys() == {"float", "int8", "popcount"}
+
+
+@pytest.mark.parametrize(
+    ("conv", "target"),
+    [
+        (lambda: nn.Conv2d(3, 40, 7, 2, 3), "host"),
+        (lambda: nn.Conv2d(21, 33, 3, padding=(4, 1)), "host"),
+        (lambda: nn.Conv2d(30, 64, (2, 5), (3, 1)), "x86"),
+        (lambda: nn.Conv2d(3, 32, 11, 4, 2), "arm"),
+        (lambda: nn.Conv2d(24, 17, (1, 4), (1, 2), (0, 2)), "armv7"),
+    ],
+)
+def test_fewer_multiplications_give_the_same_floats(conv, target):
+    layer = conv()
+    x = torch.randn(2, layer.in_channels, 35, 101)
+    for model in (nn.Sequential(layer), nn.Sequential(layer, nn.MaxPool2d(2, 3))):
+        build = built(frozen(prepared(model, x, "float"), x), x, target=target)
+        assert build.inner_loops == ["WinogradDot"]
+        assert_agree(build.module(x.numpy()), model(x), tolerance=1e-5)
+    assert (open_build(build.folder, 3)(x.numpy()) == build.module(x.numpy())).all()
+
+
+def test_a_sum_of_zeros_stays_zero_beside_other_pixels():
+    x = torch.randn(1, 32, 9, 40) * (torch.arange(40) % 8 == 3)
+    model = nn.Sequential(nn.Conv2d(32, 32, 3, bias=False), nn.Conv2d(32, 4, 1))
+    compiled(prepared(model, x, skip=["0"]), x)

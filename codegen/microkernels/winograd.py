@@ -1,0 +1,80 @@
+"""A float convolution with fewer multiplications: Winograd's method, along rows only.
+
+Six products give 7 - r neighbouring outputs of r taps, where the plain way takes r for each. A
+stride of s makes s interleaved filters of fewer taps, whose products add before they are combined.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from qcompile.codegen.microkernels.dots import FloatDot
+from qcompile.codegen.operands import Weights
+from qcompile.ir import Array
+from qcompile.ir.window import Padding
+
+POINTS = np.array([0.0, 1, -1, 2, -2])  # and infinity
+PRODUCTS = len(POINTS) + 1
+_SCALES = np.array([[4.0], [6], [6], [24], [24], [1]])  # which make the inputs' factors integers
+TRANSFORM_INSTRUCTIONS = 32
+OVERHEAD = 1.15
+
+
+def _powers(count: int) -> Array:
+    """Evaluates a polynomial of `count` coefficients at each point."""
+    return np.vstack([POINTS[:, None] ** np.arange(count), np.eye(count)[-1]])
+
+
+class WinogradDot(FloatDot):
+    """Its tiles count runs of `outputs` pixels. Its sums round differently from the plain ones."""
+
+    input_factors = (np.linalg.inv(_powers(PRODUCTS)).T * _SCALES).round()
+    keeps_zeros_exact = False
+
+    def applies(self) -> bool:
+        conv = self.conv
+        is_plain = isinstance(conv.weight, np.ndarray) and conv.groups == 1
+        fits = conv.window.dilation == (1, 1) and 1 < self.outputs < PRODUCTS
+        wide = self.node.type.shape[1] >= self.outputs
+        return is_plain and fits and wide and not self.streams_weights
+
+    @property
+    def phases(self) -> int:
+        return self.conv.window.stride[1]
+
+    @property
+    def taps(self) -> int:
+        """In each phase's filter."""
+        return -(-self.conv.window.size[1] // self.phases)
+
+    @property
+    def outputs(self) -> int:
+        return PRODUCTS + 1 - self.taps
+
+    @property
+    def output_factors(self) -> Array:
+        return _powers(self.outputs).T
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        height, width, _ = self.node.type.shape
+        return height, -(-width // self.outputs)
+
+    @property
+    def halo(self) -> Padding:
+        """With room for the taps that fill up the last phase."""
+        (before, after), spare = self.conv.window.padding[1], self.taps * self.phases
+        return (0, 0), (before, after + spare - self.conv.window.size[1])
+
+    @cached_property
+    def weights(self) -> Weights:
+        mix = np.kron(_powers(self.taps) / _SCALES, np.eye(self.phases))
+        return replace(super().weights, mix=mix[:, : self.conv.window.size[1]])
+
+    def cost(self) -> float:
+        (height, runs), source = self.grid, self.node.input.type
+        per_register = self.weights.taps * self.steps + TRANSFORM_INSTRUCTIONS
+        vectors = source.shape[0] * -(-self.phases * source.channels // self.target.lanes)
+        sums = height * self.blocks * self.pieces * per_register
+        return OVERHEAD * runs * (sums + vectors * TRANSFORM_INSTRUCTIONS)

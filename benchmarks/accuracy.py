@@ -32,13 +32,16 @@ def measure(study: dict[str, Any], row: str, seed: int, run: Path, data: str) ->
         qcompile("build", run, "--target", "arm", "--out", run / "arm")
         qcompile("verify", run / "arm")
     summary = json.loads(qcompile("inspect", build, "--json"))
-    metrics = run / "metrics.jsonl"
+    layers, metrics = summary["layers"], run / "metrics.jsonl"
     epochs = metrics.read_text().splitlines() if metrics.exists() else []
     last_epoch = json.loads(epochs[-1]) if epochs else {}
     return {
         **json.loads(qcompile("eval", build, "--data", data, "--json")),
         "weight_bytes": summary["weight_bytes"],
-        "weight_bits": max(layer["weight_bits"] for layer in summary["layers"]),
+        "weight_bits": max(layer["weight_bits"] for layer in layers),
+        "weights_left": round(
+            sum(x["nonzero_weights"] for x in layers) / sum(x["weights"] for x in layers), 5
+        ),
         **{key: round(value, 5) for key, value in last_epoch.items() if "/" in key},
         "cpu": cpu_name(),
     }
@@ -53,6 +56,8 @@ def main() -> None:
     parser.add_argument("--time", action="store_true", help="only time the finished builds")
     options = parser.parse_args()
     study = STUDIES[options.study]
+    if not (data := options.data or study.get("data")):
+        parser.error("this study's data set has no name; give its folder with --data")
     for row in options.rows or study["rows"]:
         seeds = range(study.get("seeds", {}).get(row, 1))
         for seed in seeds if options.seed is None else [options.seed]:
@@ -60,7 +65,7 @@ def main() -> None:
             if options.time:
                 figures = json.loads(qcompile("bench", run / "host", "--json"))
             else:
-                figures = measure(study, row, seed, run, options.data or study["data"])
+                figures = measure(study, row, seed, run, data)
             update_record(options.study, f"{row}/{seed}", figures)
             print(run, json.dumps(figures), flush=True)
 

@@ -9,6 +9,7 @@ from qcompile.codegen.microkernels.winograd import WinogradDot
 from qcompile.codegen.steps import Step
 
 VECTOR_UNITS = 2
+ARM_LOAD_FACTOR = 4  # small ARM cores have one load port, which shares issue slots
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ def _fitting(kernel: Microkernel) -> Iterator[Tiling]:
     ):
         registers = blocks * kernel.pieces
         free = kernel.target.registers - kernel.spare_registers - registers * kernel.steps_at_once
-        pixels = max(blocks == 1, free // (registers * kernel.sums_per_cell))
+        # For ARM, LLVM loads every pixel's input before it uses the first.
+        per_pixel = registers * kernel.sums_per_cell + (not kernel.target.is_x86)
+        pixels = max(blocks == 1, free // per_pixel)
         for rows in range(1, min(height, pixels) + 1):
             for columns in range(1, min(width, pixels // rows) + 1):
                 yield Tiling(rows, columns, blocks)
@@ -55,6 +58,7 @@ def _cost(kernel: Microkernel, tiling: Tiling) -> float:
         1 + (weight_bytes > NEAREST_CACHE) + 4 * (weight_bytes > CACHED_WEIGHTS)
     )
     loads = pixels * kernel.input_load_cost + registers * weight_load + LOAD_COST * 2
+    loads *= 1 if kernel.target.is_x86 else ARM_LOAD_FACTOR
     work = max(
         pixels * registers * kernel.instructions, pixels + registers, kernel.latency * VECTOR_UNITS
     )

@@ -47,7 +47,7 @@ class Microkernel:
 
     sums_per_cell: ClassVar[int] = 1
     """Registers that the inner loop holds for each register of results."""
-    spare_registers: ClassVar[int] = 1
+    spare_registers: int = 1
     steps_at_once: ClassVar[int] = 1
     latency: ClassVar[int] = 4
     """Cycles before a sum can be added to again."""

@@ -276,7 +276,6 @@ class BytePopcount(_Popcount):
     """NEON: `eor`, `cnt` and `add` on byte lanes, widened before a byte can overflow."""
 
     MOST_STEPS = 255 // 8
-    spare_registers = 3
 
     def applies(self) -> bool:
         return self.target.has("neon") and super().applies()
@@ -284,6 +283,10 @@ class BytePopcount(_Popcount):
     @property
     def instructions(self) -> float:
         return 3.1 + self.masked
+
+    @property
+    def spare_registers(self) -> int:  # type: ignore[override]
+        return self.target.registers // 3 - 1
 
     @property
     def register_types(self) -> tuple[tuple[str, int], ...]:

@@ -24,6 +24,7 @@ class _SkippingZeros(Dot):
     """The runtime lists each block's steps when it unpacks the weights."""
 
     shares_inputs = skips_padded_rows = False
+    spare_registers = 8  # its loop is short, so the epilogue's registers count too
 
     def applies(self) -> bool:
         return self.conv.groups == 1 and super().applies()

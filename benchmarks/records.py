@@ -15,7 +15,8 @@ def cpu_name() -> str:
 
 
 def read_record(benchmark: str) -> dict[str, dict[str, Any]]:
-    return json.loads((RESULTS / f"{benchmark}.json").read_text())
+    path = RESULTS / f"{benchmark}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
 
 
 def update_record(benchmark: str, row: str, figures: dict[str, Any]) -> None:
@@ -24,6 +25,6 @@ def update_record(benchmark: str, row: str, figures: dict[str, Any]) -> None:
         file.seek(0)
         record = json.loads(file.read() or "{}")
         record[row] = record.get(row, {}) | figures
-        lines = (f"{json.dumps(key)}: {json.dumps(record[key])}" for key in sorted(record))
+        lines = (f"{json.dumps(key)}: {json.dumps(record[key])}" for key in record)
         file.truncate(0)
         file.write("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,0 +1,242 @@
+"""Writes the recorded figures into the docs, between `<!-- table: NAME -->` and `<!-- end -->`."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from records import read_record
+
+DOCS = Path(__file__).parents[1] / "docs"
+MISSING = "not run"
+Rows = Iterable[Sequence[object]]
+
+PAPER_PMF = {
+    "LeNet-300": ("98.55", "98.05", "98.13", "98.18", "98.21", "98.24"),
+    "LeNet-5": ("99.39", "99.30", "99.27", "99.31", "99.28", "99.44"),
+}
+RATIOS = [  # our network, and what it is compared with
+    ("Bi-Real-18", "Bi-Real-18/OpenVINO"),
+    ("Bi-Real-18", "ResNet-18, float/ONNX Runtime"),
+    ("Bi-Real-18, int8 outer layers", "Bi-Real-18/OpenVINO"),
+    ("Bi-Real-18, int8 outer layers", "ResNet-18, int8/OpenVINO"),
+    ("ResNet-18, w1a2", "ResNet-18, int8/qcompile"),
+    ("ResNet-18, int8", "ResNet-18, int8/OpenVINO"),
+    ("ResNet-18, int8", "ResNet-18, int8/ONNX Runtime"),
+    ("ResNet-18, float", "ResNet-18, float/ONNX Runtime"),
+    ("784-300-100-10, binary", "784-300-100-10, float/ONNX Runtime"),
+]
+
+
+def markdown(headings: Sequence[str], rows: Rows) -> str:
+    lines = [headings, ["---", *["---:"] * (len(headings) - 1)], *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def seeds(study: str, row: str, key: str) -> list[Any]:
+    entries = sorted(read_record(study).items())
+    return [x[key] for name, x in entries if name.rpartition("/")[0] == row and key in x]
+
+
+def cell(study: str, row: str, key: str = "top1", form: str = ".2%") -> str:
+    """The mean over seeds, with each seed's figure if there are several."""
+    if not (values := seeds(study, row, key)):
+        return MISSING
+    each = f" ({', '.join(format(x, form) for x in values)})" * (len(values) > 1)
+    return (format(mean(values), form) + each).replace("%", "")
+
+
+def study_table(study: str, rows: dict[str, str], columns: dict[str, tuple[str, str]]) -> str:
+    return markdown(
+        ["", *columns],
+        ([label, *(cell(study, row, *c) for c in columns.values())] for row, label in rows.items()),
+    )
+
+
+def quoted(*names: str) -> dict[str, str]:
+    return {name: f"`{name}`" for name in names}
+
+
+def mean_field() -> str:
+    methods, rows = ("float", "bc", "proxquant", "picm", "pgd", "pmf"), []
+    for model, paper in PAPER_PMF.items():
+        study = "pmf-" + model.lower().replace("-", "")
+        rows += [
+            [model, *(cell(study, method) for method in methods)],
+            [f"{model}, the paper's", *paper],
+            [
+                f"{model}, bytes",
+                *(f"{max(seeds(study, m, 'weight_bytes') or [0]):,}" for m in methods),
+            ],
+        ]
+    return markdown(["Test accuracy, %", *quoted(*methods).values()], rows)
+
+
+def admm() -> str:
+    starts = {"admm-mnist": "pmf-lenet5", "admm-cifar10": "cifar10-float"}
+    rows = [["float", *(x for start in starts.values() for x in (cell(start, "float"), ""))]]
+    for levels in ("binary", "ternary", "2", "4"):
+        cells = (cell(study, row) for study in starts for row in (levels, f"{levels}-projected"))
+        rows.append([f"`levels={levels}`", *cells])
+    headings = ["MNIST", "projected only", "CIFAR-10, JPEG copy", "projected only"]
+    return markdown(["Test accuracy, %", *headings], rows)
+
+
+def agreement() -> str:
+    keys = ("density", "firing", "plain_agreement", "agreement")
+    rows = (
+        [
+            f"`{layer}`",
+            *(cell("cibcnn-mnist", "cibcnn", f"cibcnn/{k}/{layer}", ".3f") for k in keys),
+        ]
+        for layer in ("features.0.conv", "features.1.conv")
+    )
+    headings = ["density", "share of edges firing", "agreement without edges", "with them"]
+    accuracy = f"\nCompiled test accuracy: {cell('cibcnn-mnist', 'cibcnn')}%.\n"
+    return markdown(["Layer", *headings], rows) + accuracy
+
+
+def speed() -> str:
+    record = read_record("speed")
+    times = [setting["times"] for setting in record.values()]
+
+    def both(figures: dict[str, float] | None) -> str:
+        return "{min_ms:.3g} ({median_ms:.3g})".format(**figures) if figures else ""
+
+    def ratio(ours: str, peer: str, setting: dict[str, Any]) -> str:
+        pair = [setting.get(name) for name in (peer, f"{ours}/qcompile")]
+        return f"{pair[0]['min_ms'] / pair[1]['min_ms']:.2f}" if all(pair) else ""
+
+    names = sorted({name for setting in times for name in setting}, key=lambda x: x.split("/"))
+    ms = ([name.replace("/", ": "), *(both(t.get(name)) for t in times)] for name in names)
+    peaks = (
+        [f"peak {kind} GMAC/s, one core", *(setting["peaks"][kind] for setting in record.values())]
+        for kind in ("float", "int8", "popcount")
+    )
+    ratios = (
+        [f"{ours} over {peer.replace('/', ' in ')}", *(ratio(ours, peer, t) for t in times)]
+        for ours, peer in RATIOS
+    )
+    cpu = next(iter(record.values()))["cpu"]
+    return "\n".join(
+        [
+            markdown([f"{cpu}: least ms (median)", *record], [*ms, *peaks]),
+            markdown(["qcompile's speed-up, by the minima", *record], ratios),
+        ]
+    )
+
+
+def draw_speed() -> None:
+    cpu, times = (read_record("speed")["1 thread"][key] for key in ("cpu", "times"))
+    ms = {k.replace("/", ": "): x["min_ms"] for k, x in times.items() if "-18" in k}
+    names = sorted(ms, key=ms.__getitem__, reverse=True)
+    figure = Figure((7.5, 0.32 * len(names) + 0.9), layout="constrained")
+    axes = figure.add_subplot(xlabel=f"ms for one 224x224 image on one thread; {cpu}")
+    colours = ["#1668b3" if name.endswith("qcompile") else "#a9b0ba" for name in names]
+    axes.bar_label(axes.barh(names, [ms[name] for name in names], color=colours), fmt=" %.3g")
+    axes.spines[["top", "right"]].set_visible(False)
+    with rc_context({"svg.hashsalt": "qcompile", "svg.fonttype": "none"}):
+        figure.savefig(DOCS / "images" / "speed.svg", metadata={"Date": None})
+
+
+def plain_table(benchmark: str, first: str, columns: dict[str, Callable[[Any], object]]) -> str:
+    rows = read_record(benchmark).items()
+    return markdown([first, *columns], ([k, *(f(x) for f in columns.values())] for k, x in rows))
+
+
+TOP1, BYTES = {"test accuracy, %": ("top1", ".2%")}, {"weights, bytes": ("weight_bytes", ",")}
+QUANTIZERS = "float int8 bwn twn ttq dorefa lqnet qil hwgq bnn xnor bireal reactnet groupnet"
+TABLES: dict[str, Callable[[], str]] = {
+    "quantizers": partial(
+        study_table,
+        "quantizers",
+        quoted(*QUANTIZERS.split()),
+        TOP1 | BYTES | {"ms": ("min_ms", ".3f")},
+    ),
+    "mean-field": mean_field,
+    "admm": admm,
+    "agreement": agreement,
+    "cibcnn": partial(
+        study_table,
+        "cibcnn-fashion",
+        {"none": "no graph", "random": "random graph", "mined": "mined graph"},
+        TOP1
+        | {
+            "density, first layer": ("cibcnn/density/features.0.conv", ".3f"),
+            "second": ("cibcnn/density/features.1.conv", ".3f"),
+        },
+    ),
+    "ebc": partial(
+        study_table,
+        "ebc",
+        {
+            "lenet300": "LeNet-300",
+            "lenet300-zero-action": "LeNet-300, zero action",
+            "lenet5": "LeNet-5",
+            "lenet5-zero-action": "LeNet-5, zero action",
+        },
+        TOP1 | {"weights left, %": ("weights_left", ".2%"), "bits": ("weight_bits", "")} | BYTES,
+    ),
+    "aux": partial(
+        study_table,
+        "aux",
+        {
+            "alone": "alone",
+            **quoted("deep-supervision", "distill", "aux"),
+            "teacher": "the float teacher",
+        },
+        TOP1,
+    ),
+    "detection": partial(
+        study_table,
+        "detection",
+        {
+            "float": "float",
+            "plain": "4-bit",
+            "aux": "with `aux`",
+            "unshared": "with unshared heads too",
+        },
+        {"AP": ("ap", ".3f"), "AP50": ("ap50", ".3f")} | BYTES,
+    ),
+    "speed": speed,
+    "kernels": partial(
+        plain_table,
+        "kernels",
+        "Height x width x channels",
+        {"GMAC/s": lambda x: x["gmacs"], "of peak": lambda x: f"{x['gmacs'] / x['peak']:.0%}"},
+    ),
+    "interactions": partial(
+        plain_table,
+        "interactions",
+        "Bi-Real-18, one thread",
+        {"least ms": lambda x: f"{x['min_ms']:.2f}"},
+    ),
+    "arm": partial(
+        plain_table,
+        "arm",
+        "Per 1,024 MACs",
+        {
+            "vector ALU instructions": lambda x: x["instructions"],
+            "spills": lambda x: x["spills"],
+            "A53 cycles, estimated": lambda x: x.get("cortex-a53", ""),
+            "A72": lambda x: x.get("cortex-a72", ""),
+            "A76": lambda x: x["cortex-a76"],
+        },
+    ),
+    "scaling": partial(plain_table, "scaling", "", {"measured": lambda x: x["value"]}),
+}
+
+
+def with_tables(text: str) -> str:
+    pattern = r"(?s)(<!-- table: (\S+) -->\n).*?(<!-- end -->)"
+    return re.sub(pattern, lambda found: f"{found[1]}\n{TABLES[found[2]]()}\n{found[3]}", text)
+
+
+if __name__ == "__main__":
+    for page in DOCS.glob("**/*.md"):
+        page.write_text(with_tables(page.read_text()))
+    draw_speed()

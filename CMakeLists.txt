@@ -23,13 +23,14 @@ target_link_libraries(test_model PUBLIC qcompile_runtime)
 
 add_executable(runtime_test tests/runtime/runtime_test.c)
 target_link_libraries(runtime_test PRIVATE test_model)
+target_link_options(runtime_test PRIVATE LINKER:--wrap=malloc,--wrap=calloc)
 
 add_executable(run runtime/src/run.c)
 target_compile_definitions(run PRIVATE QC_MODEL=test_model)
 target_link_libraries(run PRIVATE test_model)
 
 enable_testing()
-foreach(case describes computes pads unpacks refuses instances sleeps)
+foreach(case describes computes pads unpacks refuses allocates_once instances sleeps)
   add_test(NAME ${case} COMMAND runtime_test ${case})
 endforeach()
 if(NOT QCOMPILE_SANITIZE STREQUAL "thread")  # which cannot follow threads across a fork

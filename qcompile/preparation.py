@@ -57,7 +57,17 @@ def prepare(
         for quantizer in quantizers:
             quantizer.seen.zero_()  # the example may be noise, so real data starts afresh
     freeze(net)  # what cannot be compiled should fail now, not after training
+    if any(each.needs_loop for each in methods):
+        net.register_forward_pre_hook(_warn_outside_a_loop)
     return net.train(model.training)
+
+
+def _warn_outside_a_loop(net: Network, inputs: object) -> None:
+    if net.training and torch.is_grad_enabled() and not net.has_loop:
+        names = " and ".join(str(method.name) for method in net.methods if method.needs_loop)
+        warnings.warn(
+            f"{names} will only act if qcompile.training.Loop takes the steps", stacklevel=6
+        )
 
 
 def _apply_methods(

@@ -14,6 +14,7 @@ class Network(fx.GraphModule):
     """What `prepare` returns. Its modules keep their paths, and `methods` holds its methods."""
 
     methods: nn.ModuleList
+    has_loop = False  # whether something calls the methods' hooks
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Network":
         # fx copies only the children that the graph calls.

@@ -26,6 +26,8 @@ Positive = Annotated[float, Field(gt=0)]
 class ADMM(QuantizingMethod):
     """Real weights trained towards a discrete copy, which is projected anew in each round."""
 
+    needs_loop = True
+
     levels: Literal["binary", "ternary", "2", "4", "8"] = "ternary"
     rho: Positive = 1e-3
     final_rho: Positive = 1e-1

@@ -123,6 +123,8 @@ def _loss_with(
 class Aux(Method):
     """A float module that aggregates every block's output, and takes the task's loss too."""
 
+    needs_loop = True
+
     taps: tuple[str, ...] = ()
     kernel: Literal["1", "3"] = "1"
 
@@ -154,6 +156,7 @@ class DeepSupervision(Method):
     """A classifier of its own on the last block of each resolution but the final one."""
 
     name = "deep-supervision"
+    needs_loop = True
 
     taps: tuple[str, ...] = ()
     weight: Annotated[float, Field(ge=0)] = 0.3

@@ -62,6 +62,9 @@ class Method(nn.Module):
     yields_sites: ClassVar[bool] = False
     """Whether it gives way at sites that another method claims."""
 
+    needs_loop: ClassVar[bool] = False
+    """Whether it is not itself without its hooks, which only a `Loop` calls."""
+
     default_base: ClassVar[str | None] = None
     """The method that it builds on when it is given no other that quantizes."""
 

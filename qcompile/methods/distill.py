@@ -19,6 +19,8 @@ from qcompile.passes.training.taps import Tap, last_of_each_size, trunk_outputs
 class Distill(Method):
     """Matches a teacher's probabilities and, with `features`, its map at each resolution."""
 
+    needs_loop = True
+
     teacher: str | nn.Module  # a run's folder, or from Python the module itself
     temperature: Annotated[float, Field(gt=0)] = 2.0
     weight: Annotated[float, Field(ge=0)] = 1.0

@@ -78,6 +78,8 @@ class _Annealed(_Scored):
     By default it grows 200 times in a run, so that a run of any length ends with hard values.
     """
 
+    needs_loop = True
+
     rho: Annotated[float, Field(ge=1)] = 1.2
     every: Annotated[int, Field(ge=0)] = 0
     beta_max: Annotated[float, Field(ge=1)] = 1e4
@@ -126,6 +128,8 @@ class BC(_EveryParameter):
 
 class ProxQuant(BC):
     """Real parameters, pulled to +-1 after each step, then fixed there for the last steps."""
+
+    needs_loop = True
 
     rate: Annotated[float, Field(ge=0)] = 1e-4
     fixed_share: Annotated[float, Field(ge=0, le=1)] = 1 / 3

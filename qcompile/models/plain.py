@@ -80,10 +80,10 @@ def vgg_small(shape: Shape = CIFAR, classes: int = 10, width: int = 128) -> nn.M
     return named(features=features, flatten=nn.Flatten(), fc=fc)
 
 
-def vgg16(shape: Shape = IMAGENET, classes: int = 1000) -> nn.Module:
+def vgg16(shape: Shape = IMAGENET, classes: int = 1000, width: int = 64) -> nn.Module:
     """With BatchNorm; its dense layers have 512 units for small images and 4096 otherwise."""
-    levels = zip((64, 128, 256, 512, 512), (2, 2, 3, 3, 3), strict=True)
-    plan = [(width, i == depth - 1) for width, depth in levels for i in range(depth)]
+    levels = zip((1, 2, 4, 8, 8), (2, 2, 3, 3, 3), strict=True)
+    plan = [(width * factor, i == depth - 1) for factor, depth in levels for i in range(depth)]
     return _with_dense_layers(_stages(shape[0], plan), shape, classes)
 
 

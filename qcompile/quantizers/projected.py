@@ -57,4 +57,6 @@ class ProjectedWeights(WeightQuantizer):
     def forward(self, weight: Tensor) -> Quantized:
         if self.training:
             return Quantized(weight, 1.0, self.levels)
+        if not self.dual.any():  # no round has ended, so the copy knows nothing of the training
+            return Quantized(*project(weight.detach(), self.levels), self.levels)
         return Quantized(self.values, self.scale, self.levels)

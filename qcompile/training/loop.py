@@ -36,6 +36,7 @@ class Loop:
     ranks: Ranks = field(default_factory=lambda: Ranks(torch.device("cpu")))
 
     def __post_init__(self) -> None:
+        self.net.has_loop = True
         self._objective = self.ranks.averaging_gradients(_Objective(self))
 
     @property

@@ -89,3 +89,12 @@ def test_it_reaches_the_optimum_of_a_quadratic(name):
         qcompile.freeze(loop.net)(torch.eye(5).numpy())[:, 0], optimum.numpy(), atol=1e-3, rtol=0
     )
     assert_close(layer.weight[0], optimum, atol=0.02, rtol=0)
+
+
+def test_a_plain_loop_is_told_and_still_ships_what_it_trained():
+    net = qcompile.prepare(nn.Sequential(nn.Linear(3, 1, False)), torch.ones(2, 3), "admm", ())
+    optimizer, wanted = torch.optim.SGD(net.parameters(), 0.5), torch.tensor([[2.0], [0], [-2]])
+    with pytest.warns(UserWarning, match="admm will only act if qcompile.training.Loop"):
+        (net(torch.eye(3)) - wanted).square().sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(torch.tensor(qcompile.freeze(net)(torch.eye(3).numpy())), wanted)

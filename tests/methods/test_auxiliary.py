@@ -11,6 +11,7 @@ from qcompile.training import Loop, train
 from support import method_spec, op_names, tiny_recipe
 
 SHAPE = (3, 8, 8)
+pytestmark = pytest.mark.filterwarnings("ignore:.* will only act")
 
 
 @pytest.fixture

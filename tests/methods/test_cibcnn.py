@@ -115,7 +115,7 @@ def test_the_miner_learns_which_edges_pay():
 
 
 def test_training_mines_edges_that_fire():
-    run = train(tiny_recipe("cibcnn:every=5,episodes=2", steps=30), "run")
+    run = train(tiny_recipe("cibcnn:every=10", steps=30), "run")
     row = json.loads(run.metrics_file.read_text().splitlines()[-1])
     for layer in ("features.0.conv", "features.1.conv"):
         assert 0 < row[f"cibcnn/density/{layer}"] <= 0.1 and row[f"cibcnn/firing/{layer}"] > 0.1

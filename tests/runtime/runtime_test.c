@@ -108,6 +108,20 @@ static void refuses(void) {
   qc_destroy(NULL);
 }
 
+/* The linker sends the runtime's allocations through these. */
+static _Thread_local int allocations;
+void *__real_malloc(size_t size), *__real_calloc(size_t count, size_t size);
+void *__wrap_malloc(size_t size) { return allocations++, __real_malloc(size); }
+void *__wrap_calloc(size_t count, size_t size) { return allocations++, __real_calloc(count, size); }
+
+static void allocates_once(void) {
+  qc_instance *instance = create(2);
+  int at_start = allocations;
+  run_and_check(instance, 0);
+  CHECK(at_start > 0 && allocations == at_start);
+  qc_destroy(instance);
+}
+
 static void *use_own_instance(void *unused) {
   qc_instance *instance = create(2);
   for (int round = 0; round < 100; round++) run_and_check(instance, round);
@@ -146,6 +160,6 @@ int main(int count, char **arguments) {
 #define CASE(name) \
   if (count == 2 && strcmp(arguments[1], #name) == 0) return name(), 0;
   CASE(describes) CASE(computes) CASE(pads) CASE(unpacks) CASE(refuses)
-  CASE(instances) CASE(sleeps) CASE(forks)
+  CASE(allocates_once) CASE(instances) CASE(sleeps) CASE(forks)
   return 2;
 }

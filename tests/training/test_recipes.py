@@ -57,7 +57,7 @@ def test_every_recipe_takes_a_step_on_small_files(path):
         options += ",width=8,backbone_width=4"
     else:
         image_folders("data", side=32, count=2)
-        options += ",width=4" * (("net" in name and "lenet" not in name) or "plain" in name)
+        options += "" if name.startswith("lenet") else ",width=4"
     small |= {
         "data": "data",
         "model": f"{name}:{options}",

@@ -35,6 +35,7 @@ class CIBCNN(Method):
     """Channel-wise interactions between a binary layer's sums, on graphs mined by REINFORCE."""
 
     default_base = "xnor"
+    needs_loop = True
 
     layers: tuple[str, ...] = ()
     graph: Literal["mined", "random"] = "mined"

@@ -31,7 +31,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 class EBC(QuantizingMethod):
     """Sparse weights from a codebook for each layer, whose codewords are actor-critic agents."""
 
-    quantizes_outer_layers = True
+    quantizes_outer_layers = needs_loop = True
 
     codewords: Annotated[int, Field(ge=3, le=32)] = 4
     keep: Share = 0.2

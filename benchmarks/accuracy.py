@@ -4,22 +4,30 @@ Run it from the repository's root. A run that was interrupted is continued.
 """
 
 import argparse
+import io
 import json
 import shlex
-import subprocess
-import sys
 import tomllib
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from records import cpu_name, update_record
 
+from qcompile import cli
+
 STUDIES = tomllib.loads((Path(__file__).parent / "studies.toml").read_text())
 
 
 def qcompile(*arguments: object) -> str:
-    command = [sys.executable, "-P", "-m", "qcompile", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    """What the command prints."""
+    with redirect_stdout(io.StringIO()) as printed:
+        try:
+            cli.main(list(map(str, arguments)))
+        except SystemExit as ended:
+            if ended.code:
+                raise
+    return printed.getvalue()
 
 
 def measure(study: dict[str, Any], row: str, seed: int, run: Path, data: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Weight quantization by the alternating direction method of multipliers."""
 
 import copy
+import math
 from typing import Annotated, Literal
 
 import torch
@@ -32,6 +33,7 @@ class ADMM(QuantizingMethod):
     rho: Positive = 1e-3
     final_rho: Positive = 1e-1
     every: Annotated[int, Field(ge=0)] = 0  # steps in a round; 0 means an epoch
+    until: Annotated[float, Field(gt=0, le=1)] = 0.8  # the share of the run that has rounds
     prediction: Positive = 1.0  # the predictor's step over the corrector's
     batch_norm_batches: Annotated[int, Field(ge=0)] = 50
 
@@ -76,12 +78,13 @@ class ADMM(QuantizingMethod):
 
     @torch.no_grad()
     def after_step(self, training: Training) -> None:
-        if (
-            training.step % (self.every or training.steps_per_epoch)
-            and training.step < training.steps
+        # As the learning rate dies the weights stop following, and further rounds would flail.
+        last = math.ceil(self.until * training.steps)
+        if training.step > last or (
+            training.step % (self.every or training.steps_per_epoch) and training.step < last
         ):
             return
-        penalty = self.rho * (self.final_rho / self.rho) ** (training.step / training.steps)
+        penalty = self.rho * (self.final_rho / self.rho) ** (training.step / last)
         primal = dual = self.residuals.new_zeros(())
         for layer in self.claimed.values():
             copies = layer.weight_quantizer

@@ -17,6 +17,8 @@ from records import cpu_name, update_record
 from qcompile import cli
 
 STUDIES = tomllib.loads((Path(__file__).parent / "studies.toml").read_text())
+# Half the time on a CPU that has it, and many times more on any other.
+PRECISION = "bfloat16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "float32"
 
 
 def qcompile(*arguments: object) -> str:
@@ -31,7 +33,9 @@ def qcompile(*arguments: object) -> str:
 
 
 def measure(study: dict[str, Any], row: str, seed: int, run: Path, data: str) -> dict[str, Any]:
-    flags = shlex.split(f"{study['train']} {study['rows'][row]}")
+    flags = shlex.split(
+        f"{study.get('train', '')} {study['rows'][row]} --set precision={PRECISION}"
+    )
     qcompile("train", *flags, "--data", data, "--seed", seed, "--resume", "--out", run)
     build = run / "host"
     qcompile("build", run, "--out", build)
@@ -51,7 +55,7 @@ def measure(study: dict[str, Any], row: str, seed: int, run: Path, data: str) ->
             sum(x["nonzero_weights"] for x in layers) / sum(x["weights"] for x in layers), 5
         ),
         **{key: round(value, 5) for key, value in last_epoch.items() if "/" in key},
-        "cpu": cpu_name(),
+        "precision": PRECISION,
     }
 
 
@@ -71,7 +75,9 @@ def main() -> None:
         for seed in seeds if options.seed is None else [options.seed]:
             run = Path("runs") / options.study / f"{row}-{seed}"
             if options.time:
-                figures = json.loads(qcompile("bench", run / "host", "--json"))
+                figures = json.loads(qcompile("bench", run / "host", "--json")) | {
+                    "cpu": cpu_name()
+                }
             else:
                 figures = measure(study, row, seed, run, data)
             update_record(options.study, f"{row}/{seed}", figures)

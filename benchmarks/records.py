@@ -10,8 +10,10 @@ RESULTS = Path(__file__).parent / "results"
 
 
 def cpu_name() -> str:
-    described = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return described[1] if described else "unnamed CPU"
+    """With its family, since a virtual machine gives little more than the brand."""
+    pattern = r"(?s)cpu family\s*: (\d+).*?model name\s*: ([^\n]*)"
+    described = re.search(pattern, Path("/proc/cpuinfo").read_text())
+    return f"{described[2]}, family {described[1]}" if described else "unnamed CPU"
 
 
 def read_record(benchmark: str) -> dict[str, dict[str, Any]]:

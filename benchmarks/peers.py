@@ -51,7 +51,10 @@ def onnx_runtime_int8(path: Path, samples: Array, threads: int) -> Engine:
     out = path.with_suffix(".int8.onnx")
     quantization.quant_pre_process(path, out, skip_symbolic_shape=True)
     unsigned = quantization.QuantType.QUInt8  # its fast path on x86
-    quantization.quantize_static(out, out, Reader(), per_channel=True, activation_type=unsigned)
+    saturates = "vnni" not in Path("/proc/cpuinfo").read_text()  # unless weights have 7 bits
+    quantization.quantize_static(
+        out, out, Reader(), per_channel=True, reduce_range=saturates, activation_type=unsigned
+    )
     return onnx_runtime(out, threads)
 
 

@@ -21,8 +21,14 @@ from qcompile.ir import Array
 from qcompile.models import birealnet18, lenet300, resnet18
 from qcompile.verification import verify
 
+HAS_AVX512 = find_target("host").has("avx512vpopcntdq")
 # Threads, and our target. oneDNN reads its limit once, so each has a process of its own.
-SETTINGS = {"1 thread": (1, "host"), "2 threads": (2, "host"), "AVX2": (1, "x86")}
+SETTINGS = {
+    f"{vectors}, {label}": (threads, target)
+    for vectors, target in (("AVX-512", "host"), ("AVX2", "x86"))
+    for threads, label in ((1, "1 thread"), (2, "2 threads"))
+    if HAS_AVX512 or target == "x86"
+}
 EXACT, QUANTIZED = 1e-3, 0.1  # the relative errors that a peer may have
 
 
@@ -74,7 +80,7 @@ def measure(setting: str, larq: Path | None) -> None:
     enter_ours("ResNet-18, float", frozen(resnet, images, "float"), image)
     perceptron = settled(lenet300(), digits)
     enter_ours("784-300-100-10, binary", frozen(perceptron, digits, "bnn", skip=()), digit)
-    if target == "host":  # ONNX Runtime cannot be held to AVX2
+    if target == "host" or find_target("host").vector_bits == 256:  # ONNX Runtime cannot be held to AVX2
         engine = peers.onnx_runtime_int8(file, images.numpy(), threads)
         enter("ResNet-18, int8/ONNX Runtime", engine, image, logits, QUANTIZED)
         enter(
@@ -88,7 +94,7 @@ def measure(setting: str, larq: Path | None) -> None:
     peaks = {kind: round(gmacs) for kind, gmacs in measure_peaks(find_target(target)).items()}
     update_record("speed", setting, {"times": times, "peaks": peaks, "cpu": cpu_name()})
     for name, figures in times.items():
-        print(f"{setting:10} {name:42} {figures['min_ms']:9.4f} {figures['median_ms']:9.4f}")
+        print(f"{setting:18} {name:42} {figures['min_ms']:9.4f} {figures['median_ms']:9.4f}")
 
 
 def main() -> None:
@@ -96,12 +102,12 @@ def main() -> None:
     parser.add_argument("--larq", type=Path, metavar="PYTHON", help="of an environment with Larq")
     parser.add_argument("--setting", choices=SETTINGS, help="by default each in turn")
     options = parser.parse_args()
-    if options.setting and (options.setting == "AVX2") == ("ONEDNN_MAX_CPU_ISA" in os.environ):
+    if options.setting and ("AVX2" in options.setting) == ("ONEDNN_MAX_CPU_ISA" in os.environ):
         measure(options.setting, options.larq)
         return
     for setting in [options.setting] if options.setting else SETTINGS:
         environment = {k: v for k, v in os.environ.items() if k != "ONEDNN_MAX_CPU_ISA"}
-        environment |= {"ONEDNN_MAX_CPU_ISA": "AVX2"} if setting == "AVX2" else {}
+        environment |= {"ONEDNN_MAX_CPU_ISA": "AVX2"} if "AVX2" in setting else {}
         command = [sys.executable, *sys.argv, "--setting", setting]
         subprocess.run(command, env=environment, check=True)
 

@@ -121,24 +121,26 @@ def speed() -> str:
         [f"{ours} over {peer.replace('/', ' in ')}", *(ratio(ours, peer, t) for t in times)]
         for ours, peer in RATIOS
     )
-    cpu = next(iter(record.values()))["cpu"]
+    cpus = ["CPU", *(setting["cpu"] for setting in record.values())]
     return "\n".join(
         [
-            markdown([f"{cpu}: least ms (median)", *record], [*ms, *peaks]),
+            markdown(["Least ms (median)", *record], [*ms, *peaks, cpus]),
             markdown(["qcompile's speed-up, by the minima", *record], ratios),
         ]
     )
 
 
 def draw_speed() -> None:
-    cpu, times = (read_record("speed")["1 thread"][key] for key in ("cpu", "times"))
-    ms = {k.replace("/", ": "): x["min_ms"] for k, x in times.items() if "-18" in k}
-    names = sorted(ms, key=ms.__getitem__, reverse=True)
-    figure = Figure((7.5, 0.32 * len(names) + 0.9), layout="constrained")
-    axes = figure.add_subplot(xlabel=f"ms for one 224x224 image on one thread; {cpu}")
-    colours = ["#1668b3" if name.endswith("qcompile") else "#a9b0ba" for name in names]
-    axes.bar_label(axes.barh(names, [ms[name] for name in names], color=colours), fmt=" %.3g")
-    axes.spines[["top", "right"]].set_visible(False)
+    settings = {k: x for k, x in read_record("speed").items() if k.endswith("1 thread")}
+    figure = Figure((7.5, 3.2 * len(settings)), layout="constrained")
+    figure.supxlabel("ms for one 224x224 image", size="medium")
+    for place, (title, setting) in enumerate(settings.items(), 1):
+        ms = {k.replace("/", ": "): x["min_ms"] for k, x in setting["times"].items() if "-18" in k}
+        names = sorted(ms, key=ms.__getitem__, reverse=True)
+        axes = figure.add_subplot(len(settings), 1, place, title=f"{title} ({setting['cpu']})")
+        colours = ["#1668b3" if name.endswith("qcompile") else "#a9b0ba" for name in names]
+        axes.bar_label(axes.barh(names, [ms[name] for name in names], color=colours), fmt=" %.3g")
+        axes.spines[["top", "right"]].set_visible(False)
     with rc_context({"svg.hashsalt": "qcompile", "svg.fonttype": "none"}):
         figure.savefig(DOCS / "images" / "speed.svg", metadata={"Date": None})
 

@@ -34,16 +34,25 @@ def share_of_peak(height: int, width: int, channels: int) -> dict[str, float]:
 
 def interaction_costs() -> dict[str, dict[str, float]]:
     model, images = birealnet18(), torch.randn(2, 3, 224, 224)
-    sparse = [
-        CIBCNN(
-            graph="random", density=1 / (unit.conv.out_channels - 1), layers=(f"units.{n}.conv",)
-        )
-        for n, unit in enumerate(model.units)
-    ]
+
+    def one_teacher(influence: int) -> list[CIBCNN]:
+        return [
+            CIBCNN(
+                graph="random",
+                density=1 / (unit.conv.out_channels - 1),
+                influence=influence,
+                layers=(f"units.{n}.conv",),
+            )
+            for n, unit in enumerate(model.units)
+        ]
+
     everywhere = "bireal:layers=units.?.conv/units.??.conv"
     graphs = {
         "no graph": frozen(model, images, everywhere),
-        "one teacher a channel": frozen(model, images, [everywhere, *sparse]),
+        "one teacher a channel, `influence=1`": frozen(
+            model, images, [everywhere, *one_teacher(1)]
+        ),
+        "one teacher a channel": frozen(model, images, [everywhere, *one_teacher(2)]),
         "density 0.1": frozen(model, images, ["bireal", "cibcnn:graph=random"]),
     }
     modules = {name: qcompile.runtime.load(built(graph)) for name, graph in graphs.items()}
@@ -56,10 +65,10 @@ def main() -> None:
     torch.manual_seed(0)
     for shape in SHAPES:
         row, figures = "x".join(map(str, shape)), share_of_peak(*shape)
-        update_record("kernels", row, figures | {"cpu": cpu_name()})
+        update_record("kernels", f"{row}/{cpu_name()}", figures)
         print(row, figures)
     for row, figures in interaction_costs().items():
-        update_record("interactions", row, figures | {"cpu": cpu_name()})
+        update_record("interactions", f"{row}/{cpu_name()}", figures)
         print(row, figures)
 
 

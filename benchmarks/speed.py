@@ -80,7 +80,9 @@ def measure(setting: str, larq: Path | None) -> None:
     enter_ours("ResNet-18, float", frozen(resnet, images, "float"), image)
     perceptron = settled(lenet300(), digits)
     enter_ours("784-300-100-10, binary", frozen(perceptron, digits, "bnn", skip=()), digit)
-    if target == "host" or find_target("host").vector_bits == 256:  # ONNX Runtime cannot be held to AVX2
+    if (
+        target == "host" or find_target("host").vector_bits == 256
+    ):  # ONNX Runtime cannot be held to AVX2
         engine = peers.onnx_runtime_int8(file, images.numpy(), threads)
         enter("ResNet-18, int8/ONNX Runtime", engine, image, logits, QUANTIZED)
         enter(

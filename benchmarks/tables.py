@@ -150,6 +150,16 @@ def plain_table(benchmark: str, first: str, columns: dict[str, Callable[[Any], o
     return markdown([first, *columns], ([k, *(f(x) for f in columns.values())] for k, x in rows))
 
 
+def by_cpu(benchmark: str, first: str, show: Callable[[Any], str]) -> str:
+    record = read_record(benchmark)
+    rows, cpus = (dict.fromkeys(key.split("/")[side] for key in record) for side in (0, 1))
+    cells = {key: show(figures) for key, figures in record.items()}
+    return markdown(
+        [first, *cpus],
+        ([row, *(cells.get(f"{row}/{cpu}", MISSING) for cpu in cpus)] for row in rows),
+    )
+
+
 TOP1, BYTES = {"test accuracy, %": ("top1", ".2%")}, {"weights, bytes": ("weight_bytes", ",")}
 QUANTIZERS = "float int8 bwn twn ttq dorefa lqnet qil hwgq bnn xnor bireal reactnet groupnet"
 TABLES: dict[str, Callable[[], str]] = {
@@ -206,16 +216,13 @@ TABLES: dict[str, Callable[[], str]] = {
     ),
     "speed": speed,
     "kernels": partial(
-        plain_table,
+        by_cpu,
         "kernels",
-        "Height x width x channels",
-        {"GMAC/s": lambda x: x["gmacs"], "of peak": lambda x: f"{x['gmacs'] / x['peak']:.0%}"},
+        "Height x width x channels: GMAC/s (of peak)",
+        lambda x: f"{x['gmacs']} ({x['gmacs'] / x['peak']:.0%})",
     ),
     "interactions": partial(
-        plain_table,
-        "interactions",
-        "Bi-Real-18, one thread",
-        {"least ms": lambda x: f"{x['min_ms']:.2f}"},
+        by_cpu, "interactions", "Bi-Real-18, least ms on one thread", lambda x: f"{x['min_ms']:.2f}"
     ),
     "arm": partial(
         plain_table,

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompile.codegen.kernels.functions import clip, sigmoid
-from qcompile.codegen.layout import round_up
+from qcompile.codegen.layout import Encoding, round_up
 from qcompile.codegen.operands import Buffer
 from qcompile.codegen.steps import Step
 from qcompile.codegen.tir import (
     Builder,
     Expr,
     cast,
+    dtype_of,
     intrinsic,
     join,
     like,
@@ -126,7 +127,7 @@ class _Lanes:
             case ops.Sigmoid():
                 return sigmoid(self.k, x)
             case ops.Threshold():
-                return self._threshold(op, x)
+                return self._threshold(op, node.input, x)
             case ops.Round():
                 x = self.k.let(select(x > like(x, op.lo), x, like(x, op.lo)))
                 x = select(x < like(x, op.hi), x, like(x, op.hi))
@@ -138,13 +139,17 @@ class _Lanes:
                 return _masks(Bits(node.type.levels), x)
         raise QCompileError(f"there is no kernel for the op {op.name}; lower it to other ops")
 
-    def _threshold(self, op: ops.Threshold, x: Expr) -> Expr:
+    def _threshold(self, op: ops.Threshold, source: Node, x: Expr) -> Expr:
         if (op.sign < 0).any():
             x = self.k.let(select(self.parameter(op.sign) < 0, like(x, 0) - x, x))
-        code = self.k.variable(splat(0, self.width, "int32"))
+        # Short lanes halve the comparisons, which repays narrowing if there are several.
+        is_short = Encoding.plain(source.type).dtype == "int16" and narrowest(op.cuts).itemsize < 4
+        dtype = "int16" if is_short and op.cuts.shape[1] > 1 else "int32"
+        x = self.k.let(cast(x, dtype)) if dtype == "int16" else x
+        code = self.k.variable(splat(0, self.width, dtype))
         with self.k.loop(op.cuts.shape[1]) as cut:
-            code.value += cast(x >= self.parameter(op.cuts, cut), "int32")
-        return code.value
+            code.value += cast(x >= cast(self.parameter(op.cuts, cut), dtype_of(x)), dtype)
+        return cast(code.value, "int32")
 
     def _decode(self, levels: Array, code: Expr) -> Expr:
         rises = np.diff(levels)

@@ -54,7 +54,7 @@ def _cost(kernel: Microkernel, tiling: Tiling) -> float:
     pixels, registers = tiling.rows * tiling.columns, tiling.blocks * kernel.pieces
     weight_bytes = tiling.blocks * kernel.weights.block_bytes
     # Weights that have left the nearest caches cost more to load than inputs do.
-    weight_load = LOAD_COST * (
+    weight_load = kernel.weight_load_cost * (
         1 + (weight_bytes > NEAREST_CACHE) + 4 * (weight_bytes > CACHED_WEIGHTS)
     )
     loads = pixels * kernel.input_load_cost + registers * weight_load + LOAD_COST * 2

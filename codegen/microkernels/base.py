@@ -53,6 +53,7 @@ class Microkernel:
     """Cycles before a sum can be added to again."""
     most_blocks: ClassVar[int] = 8
     input_load_cost: ClassVar[float] = LOAD_COST
+    weight_load_cost: ClassVar[float] = LOAD_COST
     keeps_zeros_exact: ClassVar[bool] = True
     """Whether a window of zeros sums to zero exactly, whatever lies beside it."""
 

@@ -318,11 +318,15 @@ class NibbleLookup(_Popcount):
     """
 
     MOST_BYTES = 255 // 8
-    TABLES = np.bitwise_count(np.arange(16)[:, None] ^ np.arange(16)).astype(np.int8)
+    # [byte, its half, nibble of weights]: both of a byte's tables lie together, to save indexing.
+    TABLES = np.bitwise_count(
+        (np.arange(256)[:, None, None] >> np.array([[0], [4]]) & 15) ^ np.arange(16)
+    ).astype(np.int8)
     form, unit, instructions = "nibbles", 4, 2.2
     steps_at_once, spare_registers = 2, 3
     most_blocks = 2  # more would leave too few pixels to share each load of weights
-    input_load_cost = 1.0  # a byte, and then a table for each half of it
+    input_load_cost = 2.5  # a byte, and then a table for each half of it
+    weight_load_cost = 1.0  # the loop is bound by issue slots, which loads take too
 
     def applies(self) -> bool:
         return self.target.is_x86 and super().applies() and not self.masked
@@ -357,8 +361,8 @@ class NibbleLookup(_Popcount):
             with k.loop(*run) as position:
                 w = read.weights(position, 0), read.weights(position, 1)
                 for p, loaded in enumerate(read.inputs(position)):
-                    byte = k.let(cast(loaded, "int32"))
-                    for half, at in enumerate((byte << 4 & 0xF0, byte & 0xF0)):
+                    first = k.let(cast(loaded, "int32") * 32)
+                    for half, at in enumerate((first, first + 16)):
                         table = k.let(join([k.let(tables.load(at, 16))] * (self.width // 16)))
                         for b, nibbles in enumerate(w[half]):
                             total = narrow[p, b]

@@ -21,6 +21,7 @@ LEVELS = {
     "4": (-4, -2, -1, 0, 1, 2, 4),
     "8": (-8, -4, -2, -1, 0, 1, 2, 4, 8),
 }
+ROUNDS = 40
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -30,11 +31,13 @@ class ADMM(QuantizingMethod):
     needs_loop = True
 
     levels: Literal["binary", "ternary", "2", "4", "8"] = "ternary"
-    rho: Positive = 1e-3
-    final_rho: Positive = 1e-1
-    every: Annotated[int, Field(ge=0)] = 0  # steps in a round; 0 means an epoch
+    rho: Positive = 1.0
+    final_rho: Positive = 30.0
+    every: Annotated[int, Field(ge=0)] = 0  # steps in a round; 0 divides the run into ROUNDS
     until: Annotated[float, Field(gt=0, le=1)] = 0.8  # the share of the run that has rounds
-    prediction: Positive = 1.0  # the predictor's step over the corrector's
+    # The predictor's step over the corrector's. A whole step all but fits the batch, and leaves
+    # the corrector nothing to learn from.
+    prediction: Positive = 0.1
     batch_norm_batches: Annotated[int, Field(ge=0)] = 50
 
     def weight_quantizer(self, layer: QuantizedLayer) -> WeightQuantizer:
@@ -47,12 +50,8 @@ class ADMM(QuantizingMethod):
         self.residuals = torch.nn.Buffer(torch.zeros(2))
 
     def loss(self, training: Training, inputs: Tensor, outputs: object, targets: object) -> Tensor:
-        gaps = [
-            (layer.weight - layer.weight_quantizer.discrete + layer.weight_quantizer.dual)
-            .square()
-            .sum()
-            for layer in self.claimed.values()
-        ]
+        pairs = ((layer.weight, layer.weight_quantizer) for layer in self.claimed.values())
+        gaps = [(w - q.discrete + q.dual).square().sum() / q.energy for w, q in pairs]
         return float(self.penalty) / 2 * torch.stack(gaps).sum()
 
     def update_rule(self) -> UpdateRule:
@@ -80,9 +79,8 @@ class ADMM(QuantizingMethod):
     def after_step(self, training: Training) -> None:
         # As the learning rate dies the weights stop following, and further rounds would flail.
         last = math.ceil(self.until * training.steps)
-        if training.step > last or (
-            training.step % (self.every or training.steps_per_epoch) and training.step < last
-        ):
+        every = self.every or max(1, training.steps // ROUNDS)
+        if training.step > last or (training.step % every and training.step < last):
             return
         penalty = self.rho * (self.final_rho / self.rho) ** (training.step / last)
         primal = dual = self.residuals.new_zeros(())
@@ -94,7 +92,7 @@ class ADMM(QuantizingMethod):
             # The dual is held divided by the penalty, so it shrinks as the penalty grows.
             copies.dual.add_(gap).mul_(float(self.penalty) / penalty)
             primal = primal + gap.square().sum()
-            dual = dual + (copies.discrete - previous).square().sum()
+            dual = dual + ((copies.discrete - previous) / copies.energy).square().sum()
         self.residuals.copy_(torch.stack([primal.sqrt(), self.penalty * dual.sqrt()]))
         self.penalty.fill_(penalty)
 

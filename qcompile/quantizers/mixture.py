@@ -7,6 +7,7 @@ from qcompile.quantizers.base import TINY, Quantized, WeightQuantizer, staircase
 
 GRID = 127
 FIRST_SPREAD = 0.5
+LEAST_CORRELATION = 1e-4
 
 
 class MixtureWeights(WeightQuantizer):
@@ -50,7 +51,11 @@ class MixtureWeights(WeightQuantizer):
         )
 
     def assign(self, weight: Tensor, kept: float) -> None:
-        """Give each weight to its likeliest codeword, with zero's prior set to leave `kept`."""
+        """Give each weight to its likeliest codeword, with zero's prior set to leave `kept`.
+
+        Zero's density falls as 1 / |w|. Under a Gaussian's tail a large weight would stay
+        however little its input tells, and weights on constant inputs would crowd out the rest.
+        """
         weight = weight / self.unit
 
         def log_density(slot: int) -> Tensor:
@@ -63,7 +68,7 @@ class MixtureWeights(WeightQuantizer):
             density = log_density(slot)
             choice.lerp_(choice.new_tensor(slot), (density - best).gt_(0))
             best.clamp_(min=density)
-        margin = best.sub_(log_density(0)).add_(self.correlation.clamp(0.05, 0.95).logit_())
+        margin = weight.abs_().log_().add_(self.correlation.logit(LEAST_CORRELATION))
         pruned = min(round((1 - kept) * margin.numel()), margin.numel() - 1)
         least = margin.flatten().kthvalue(pruned).values if pruned else -torch.inf
         self.members.copy_(choice.mul_(margin.gt_(least)))

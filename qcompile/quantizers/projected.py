@@ -41,6 +41,7 @@ class ProjectedWeights(WeightQuantizer):
     values: Tensor
     scale: Tensor
     dual: Tensor  # the scaled dual variable of the constraint that the two copies agree
+    energy: Tensor  # the first weights' sum of squares, to which the penalty is relative
 
     def __init__(self, weight: Tensor, levels: Sequence[int]) -> None:
         super().__init__()
@@ -49,6 +50,7 @@ class ProjectedWeights(WeightQuantizer):
         self.register_buffer("values", values)
         self.register_buffer("scale", scale)
         self.register_buffer("dual", torch.zeros_like(weight))
+        self.register_buffer("energy", weight.detach().square().sum().clamp(min=TINY))
 
     @property
     def discrete(self) -> Tensor:

@@ -40,7 +40,7 @@ def test_the_projection_against_brute_force(name):
 
 @pytest.mark.parametrize("prediction", [1.0, 0.5])
 def test_one_extragradient_step_by_hand(prediction):
-    method = f"admm:levels=binary,rho=0.5,prediction={prediction},batch_norm_batches=0"
+    method = f"admm:levels=binary,rho=5,every=9,prediction={prediction},batch_norm_batches=0"
     loop, layer = quadratic([3.0, -1.0], method, lr=0.1, steps=10)
     start, target, discrete = (
         torch.tensor([3.0, -1]),
@@ -49,7 +49,7 @@ def test_one_extragradient_step_by_hand(prediction):
     )
 
     def gradient(w):
-        return (w - target) + 0.5 * (w - discrete)
+        return (w - target) + 5 / start.square().sum() * (w - discrete)
 
     loop.advance(torch.eye(2), target[:, None])
     assert_close(
@@ -80,7 +80,7 @@ def test_the_dual_update_by_hand():
 @pytest.mark.parametrize("name", ["binary", "ternary", "2"])
 def test_it_reaches_the_optimum_of_a_quadratic(name):
     target = torch.tensor([1.9, -1.1, 0.15, 2.2, -0.8])
-    method = f"admm:levels={name},rho=0.3,final_rho=3,every=10,batch_norm_batches=0"
+    method = f"admm:levels={name},rho=0.7,final_rho=7,every=10,batch_norm_batches=0"
     loop, layer = quadratic([-1.0, 1.0, -0.5, 0.1, 0.3], method, lr=0.15, steps=500)
     for _ in range(loop.steps):
         loop.advance(torch.eye(5), target[:, None])

@@ -91,3 +91,12 @@ def test_a_kernel_skips_zeros_where_that_is_faster(target, share, skips):
     assert_agree(build.module(sample), graph(sample))
     assert build.module.manifest["weight_bytes"] < (1000 if skips else 6000)
     assert qcompile.ir.load(build.folder).nodes[1].op.values.tolist() == floats.op.values.tolist()
+
+
+def test_a_large_weight_on_a_constant_input_is_pruned_first():
+    weight = torch.tensor([[3.0, 0.5, -0.4, 0.01]])
+    mixture = MixtureWeights(weight, slots=4)
+    mixture.spreads[0] = 0.01
+    mixture.correlation.copy_(torch.tensor([[0, 0.1, 0.1, 0.1]]))
+    mixture.assign(weight, kept=0.5)
+    assert (mixture.members > 0).tolist() == [[False, True, True, False]]

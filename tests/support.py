@@ -49,7 +49,7 @@ def require_target(target):
     if target.architecture != host_architecture():
         require(shutil.which(f"qemu-{target.architecture}"), "QEMU")
     elif target.is_x86 and not runs_here(target.architecture, target.features):
-        pytest.skip(f"this CPU cannot run {target.name}, and QEMU has no AVX-512")
+        pytest.skip(f"this CPU lacks one of {', '.join(target.features)}")
 
 
 @torch.no_grad()

@@ -25,7 +25,7 @@ def interpret(graph: Graph, *inputs: Array) -> Any:
             if not readers[source]:
                 del values[source]
     outputs = tuple(
-        to_channels_first(values[node], shape)
+        to_channels_first(values[node], shape).copy()  # the caller's own, not a read-only view
         for node, shape in zip(graph.outputs, graph.output_shapes, strict=True)
     )
     return outputs[0] if len(outputs) == 1 else outputs

@@ -25,6 +25,7 @@ from qcompile.runs import Run
 from qcompile.training.batches import Batches
 from qcompile.training.checkpoints import load_checkpoint, save_checkpoint
 from qcompile.training.history import History
+from qcompile.training.layout import image_layout
 from qcompile.training.loop import Loop
 from qcompile.training.networks import load_network
 from qcompile.training.optimizers import make_optimizer, set_learning_rate
@@ -44,7 +45,7 @@ class Trainer(Loop):
     ) -> None:
         self.recipe, self.batches, self.run, self.validation = recipe, batches, run, data.validation
         self.device, self.history = batches.ranks.device, History()
-        graph = freeze(net)
+        graph, self.layout = freeze(net), image_layout(net)
         self.detector = Detector.stored_in(graph.metadata)
         net.to(self.device)
         on_gpu = self.device.type == "cuda" and torch.cuda.is_bf16_supported()
@@ -155,7 +156,7 @@ class Trainer(Loop):
         return self._arrange(batch[0]), batch[1].to(self.device)
 
     def _arrange(self, inputs: Tensor) -> Tensor:
-        layout = torch.channels_last if inputs.dim() == 4 else torch.preserve_format
+        layout = self.layout if inputs.dim() == 4 else torch.preserve_format
         return inputs.to(self.device, memory_format=layout, copy=True)
 
 

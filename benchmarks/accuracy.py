@@ -32,11 +32,23 @@ def qcompile(*arguments: object) -> str:
     return printed.getvalue()
 
 
+def train_flags(study: dict[str, Any], row: str, data: str) -> list[str]:
+    flags = shlex.split(f"{study.get('train', '')} {study['rows'][row]}")
+    return [*flags, "--set", f"precision={PRECISION}", "--data", data]
+
+
+def latency(study: dict[str, Any], row: str, data: str) -> dict[str, Any]:
+    """Of a build after a few steps, which has the kernels of the finished one."""
+    with TemporaryDirectory() as scratch:
+        run, build = Path(scratch, "run"), Path(scratch, "build")
+        brief = ["--set", "steps=3", "--set", "test=false"]
+        qcompile("train", *train_flags(study, row, data), *brief, "--out", run)
+        qcompile("build", run, "--out", build)
+        return json.loads(qcompile("bench", build, "--json")) | {"cpu": cpu_name()}
+
+
 def measure(study: dict[str, Any], row: str, seed: int, run: Path, data: str) -> dict[str, Any]:
-    flags = shlex.split(
-        f"{study.get('train', '')} {study['rows'][row]} --set precision={PRECISION}"
-    )
-    qcompile("train", *flags, "--data", data, "--seed", seed, "--resume", "--out", run)
+    qcompile("train", *train_flags(study, row, data), "--seed", seed, "--resume", "--out", run)
     build = run / "host"
     qcompile("build", run, "--out", build)
     qcompile("verify", build)

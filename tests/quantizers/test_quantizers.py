@@ -95,7 +95,7 @@ def test_lqnet_finds_the_basis_that_made_the_data():
     assert_close(quantizer.basis.vectors.sort().values, vectors, atol=1e-3, rtol=0)
     assert_close(real(quantizer, weight), weight, atol=0.015, rtol=0)
 
-    x = torch.randint(2, (50, 20, 2)).float() @ torch.tensor([0.6, 1.5])
+    x = (torch.rand(50, 20, 2) < 0.3).float() @ torch.tensor([0.6, 1.5])  # mostly 0, as after ReLU
     assert_close(real(basis.BasisActivations(2), x), x, atol=0.01, rtol=0)
 
 

@@ -10,6 +10,7 @@ import shlex
 import tomllib
 from contextlib import redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from records import cpu_name, update_record
@@ -77,7 +78,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help="by default all")
     parser.add_argument("--data", help="the folder of the study's data set")
     parser.add_argument("--seed", type=int, help="by default all that the study asks for")
-    parser.add_argument("--time", action="store_true", help="only time the finished builds")
+    parser.add_argument("--time", action="store_true", help="record latency instead of accuracy")
     options = parser.parse_args()
     study = STUDIES[options.study]
     if not (data := options.data or study.get("data")):
@@ -87,9 +88,7 @@ def main() -> None:
         for seed in seeds if options.seed is None else [options.seed]:
             run = Path("runs") / options.study / f"{row}-{seed}"
             if options.time:
-                figures = json.loads(qcompile("bench", run / "host", "--json")) | {
-                    "cpu": cpu_name()
-                }
+                figures = latency(study, row, data)
             else:
                 figures = measure(study, row, seed, run, data)
             update_record(options.study, f"{row}/{seed}", figures)

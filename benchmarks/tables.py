@@ -191,7 +191,6 @@ TABLES: dict[str, Callable[[], str]] = {
             "lenet300-sparser": "LeNet-300, as sparse as the paper's",
             "lenet5": "LeNet-5",
             "lenet5-zero-action": "LeNet-5, zero action",
-            "lenet5-sparser": "LeNet-5, as sparse as the paper's",
         },
         TOP1 | {"weights left, %": ("weights_left", ".2%"), "bits": ("weight_bits", "")} | BYTES,
     ),

@@ -45,7 +45,9 @@ def latency(study: dict[str, Any], row: str, data: str) -> dict[str, Any]:
         brief = ["--set", "steps=3", "--set", "test=false"]
         qcompile("train", *train_flags(study, row, data), *brief, "--out", run)
         qcompile("build", run, "--out", build)
-        return json.loads(qcompile("bench", build, "--json")) | {"cpu": cpu_name()}
+        size = json.loads(qcompile("inspect", build, "--json"))["weight_bytes"]
+        timed = json.loads(qcompile("bench", build, "--json"))
+        return {**timed, "weight_bytes": size, "cpu": cpu_name()}
 
 
 def measure(study: dict[str, Any], row: str, seed: int, run: Path, data: str) -> dict[str, Any]:
@@ -78,7 +80,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help="by default all")
     parser.add_argument("--data", help="the folder of the study's data set")
     parser.add_argument("--seed", type=int, help="by default all that the study asks for")
-    parser.add_argument("--time", action="store_true", help="record latency instead of accuracy")
+    parser.add_argument("--time", action="store_true", help="record latency and size instead of accuracy")
     options = parser.parse_args()
     study = STUDIES[options.study]
     if not (data := options.data or study.get("data")):

@@ -80,7 +80,9 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help="by default all")
     parser.add_argument("--data", help="the folder of the study's data set")
     parser.add_argument("--seed", type=int, help="by default all that the study asks for")
-    parser.add_argument("--time", action="store_true", help="record latency and size instead of accuracy")
+    parser.add_argument(
+        "--time", action="store_true", help="record latency and size instead of accuracy"
+    )
     options = parser.parse_args()
     study = STUDIES[options.study]
     if not (data := options.data or study.get("data")):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,8 @@ def _files(root: Path, split: str) -> list[Path]:
     named = re.compile(rf"(?<![a-z]){split}(id|idation)?(?![a-z])")
     return [
         path
-        for pattern in ("*.json", "*/*.json")
-        for path in sorted(root.glob(pattern))
+        for pattern in ("*", "*/*")
+        for path in sorted(root.glob(f"{pattern}.[jJ][sS][oO][nN]"))
         if named.search(str(path.relative_to(root)).lower())
         and not path.name.startswith(_OTHER_TASKS)
     ]
@@ -49,9 +50,12 @@ def _read(root: Path, path: Path, classes: list[str]) -> list[Annotated]:
         document = json.loads(path.read_bytes())
         labels = {}
         for category in sorted(document["categories"], key=lambda category: category["id"]):
-            if category["name"] not in classes:
-                classes.append(category["name"])
-            labels[category["id"]] = classes.index(category["name"])
+            label = unicodedata.normalize("NFC", str(category["name"])).strip()
+            if category["name"] is None or not label:
+                raise ValueError(f"category {category['id']} has no name")
+            if label not in classes:
+                classes.append(label)
+            labels[category["id"]] = classes.index(label)
         rows: dict[Any, list[list[float]]] = {image["id"]: [] for image in document["images"]}
         for entry in document["annotations"]:
             if entry["image_id"] not in rows or entry["category_id"] not in labels:

@@ -1,6 +1,7 @@
 """Pascal VOC: `Annotations/`, `JPEGImages/` and the splits' lists in `ImageSets/Main/`."""
 
 import unicodedata
+from collections.abc import Callable
 from math import isfinite
 from pathlib import Path
 from xml.etree import ElementTree
@@ -28,18 +29,9 @@ def load(path: Path, shape: tuple[int, ...] | None) -> Data:
     if len(names) < 2 or not names[0].startswith("train"):
         raise QCompileError(f"{root} needs ImageSets/Main/train.txt, and val.txt or test.txt")
 
-    files = sorted((root / "JPEGImages").glob("*"))
-    images = {_composed(file.stem): file for file in files if file.suffix.lower() in SUFFIXES}
-    splits = [
-        [
-            _read(
-                root / "Annotations" / f"{stem}.xml",
-                images.get(_composed(stem), root / "JPEGImages" / f"{stem}.jpg"),
-            )
-            for stem in _stems(lists[name])
-        ]
-        for name in names
-    ]
+    annotation = _finder(root / "Annotations", [".xml"])
+    image = _finder(root / "JPEGImages", [".jpg", *SUFFIXES])
+    splits = [[_read(annotation(s), image(s)) for s in _stems(lists[name])] for name in names]
     classes = sorted(
         {name for split in splits for _, _, objects in split for _, name, _ in objects}
     )
@@ -57,6 +49,12 @@ def load(path: Path, shape: tuple[int, ...] | None) -> Data:
 def _roots(path: Path) -> list[Path]:
     folders = [path, *sorted(path.glob("*/")), *sorted(path.glob("VOCdevkit/*/"))]
     return [f for f in folders if (f / "Annotations").is_dir() and (f / "JPEGImages").is_dir()]
+
+
+def _finder(folder: Path, suffixes: list[str]) -> Callable[[str], Path]:
+    """From a stem to its file, whatever the suffix's case; or to the file that is missing."""
+    files = {_composed(f.stem): f for f in sorted(folder.glob("*")) if f.suffix.lower() in suffixes}
+    return lambda stem: files.get(_composed(stem), folder / f"{stem}{suffixes[0]}")
 
 
 def _stems(path: Path) -> list[str]:

@@ -51,6 +51,7 @@ def test_coco_closes_gaps_in_ids_and_marks_crowds():
     [
         ({"annotations": [{"id": 7, "image_id": 1, "category_id": 3}]}, "annotation 7 names an"),
         ({"annotations": [{"image_id": 40, "category_id": 3}]}, "lacks the key 'bbox'"),
+        ({"categories": [{"id": 3, "name": None}]}, "category 3 has no name"),
         ({"images": [{"id": 40, "file_name": "z.png", "width": 9, "height": 9}]}, "z.png is miss"),
     ],
 )
@@ -106,3 +107,17 @@ def test_bccd(real_data, warnings):
     assert data.classes == ("Platelets", "RBC", "WBC")
     assert len(data.train) + len(data.validation) + len(data.test) == 364
     assert "2 dropped" in warnings[0]
+
+
+def test_annotations_with_upper_case_suffixes_are_found():
+    voc_folder("voc", count=1)
+    folders = ["voc", coco_folder()]
+    before = [load_data(folder).train.load([0])[1].tolist() for folder in folders]
+    for file in [*Path().glob("**/*.xml"), *Path().glob("**/*.json")]:
+        file.rename(file.with_suffix(file.suffix.upper()))
+    assert [load_data(folder).train.load([0])[1].tolist() for folder in folders] == before
+
+
+def test_coco_names_lose_their_spaces():
+    categories = [{"id": 3, "name": " car "}, {"id": 90, "name": "cafe\u0301"}]
+    assert load_data(coco_folder(categories=categories)).classes == ("car", "caf\xe9")

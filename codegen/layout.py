@@ -21,6 +21,7 @@ class Encoding:
 
     dtype: str
     zero: int = 0
+    gapless: bool = False  # whether a pixel has room for its channels alone
 
     @classmethod
     def plain(cls, tensor: TensorType) -> "Encoding":
@@ -53,7 +54,8 @@ class Layout:
         if isinstance(tensor.element, Bits):
             words = round_up(channels, max(multiple, WORD_BITS)) // WORD_BITS
             return cls(height, width, words, encoding, len(tensor.element.planes), halo)
-        return cls(height, width, round_up(channels, multiple), encoding, 1, halo)
+        pitch = channels if encoding.gapless else round_up(channels, multiple)
+        return cls(height, width, pitch, encoding, 1, halo)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":

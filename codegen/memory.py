@@ -1,7 +1,8 @@
 """Places every buffer in one arena, reusing space as soon as its last reader has run."""
 
 from bisect import insort
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 
 from qcompile.codegen.layout import round_up
 from qcompile.codegen.operands import Buffer
@@ -10,11 +11,25 @@ from qcompile.codegen.steps import Step
 ALIGNMENT = 64
 
 
-def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, and the arena's size."""
-    last_use = {
+def _last_uses(steps: Sequence[Step]) -> dict[Buffer, Step]:
+    return {
         buffer: step for step in steps for buffer in (*step.buffers_written, *step.buffers_read)
     }
+
+
+def write_in_place(steps: Sequence[Step], visits_once: Callable[[Step], bool]) -> None:
+    """A layer writes over a shortcut that nothing reads later, which halves its use of cache."""
+    last_use = _last_uses(steps)
+    for step in filter(visits_once, steps):
+        for read, written in product(step.reads.values(), step.writes):
+            is_spent = last_use[read] is step and read is not step.operand
+            if is_spent and read.layout == written.layout and read.node.type == written.node.type:
+                step.overwrites = {read: written}
+
+
+def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
+    """Each buffer's offset, and the arena's size."""
+    last_use = _last_uses(steps)
     offsets: dict[Buffer, int] = {}
     live: list[tuple[int, int]] = []
     size = 0
@@ -23,10 +38,11 @@ def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
         return offsets[buffer], offsets[buffer] + round_up(buffer.layout.nbytes, ALIGNMENT)
 
     for step in steps:
+        places = {written: offsets[read] for read, written in step.overwrites.items()}
         for buffer in step.buffers_written:
-            offsets[buffer] = _first_gap(live, buffer.layout.nbytes)
+            offsets[buffer] = places.get(buffer, _first_gap(live, buffer.layout.nbytes))
             insort(live, extent(buffer))
-            size = max(size, live[-1][1])
+            size = max(size, extent(buffer)[1])
         for buffer in dict.fromkeys((*step.buffers_written, *step.buffers_read)):
             if last_use[buffer] is step:
                 live.remove(extent(buffer))

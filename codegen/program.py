@@ -11,9 +11,9 @@ from tvm import tirx
 
 from qcompile.codegen.kernels import write_kernel
 from qcompile.codegen.kernels.pixelwise import ingest_pixels
-from qcompile.codegen.kernels.tiling import Tiling
+from qcompile.codegen.kernels.tiling import Tiling, visits_once
 from qcompile.codegen.layout import round_up
-from qcompile.codegen.memory import ALIGNMENT, plan_arena
+from qcompile.codegen.memory import ALIGNMENT, plan_arena, write_in_place
 from qcompile.codegen.operands import Buffer, Operand, Scratch
 from qcompile.codegen.steps import Step, plan_steps
 from qcompile.codegen.targets import Target
@@ -90,6 +90,7 @@ def plan_program(
     graph: Graph, target: Target, tuned: Callable[[Step], Tiling | None] = lambda step: None
 ) -> Program:
     steps = plan_steps(graph, target)
+    write_in_place(steps, lambda step: visits_once(step, tuned(step)))
     offsets, arena_bytes = plan_arena(steps)
     kernels = [step.microkernel for step in steps if step.microkernel]
     needed = arena_bytes + sum(kernel.weights.unpacked_bytes for kernel in kernels)

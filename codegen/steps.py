@@ -31,6 +31,7 @@ class Step:
     operand: Buffer | None = None  # a convolution's input, in the encoding that it asked for
     writes: list[Buffer] = field(default_factory=list)
     follower: "Step | None" = None  # a pool that takes this one's rows while they are in cache
+    overwrites: dict[Buffer, Buffer] = field(default_factory=dict)  # a read, and the write over it
 
     @property
     def head(self) -> Node:

@@ -92,6 +92,16 @@ def join(parts: Sequence[Expr]) -> Expr:
     return parts[0] if len(parts) == 1 else tirx.Shuffle(list(parts), list(range(lanes)))
 
 
+def interleave(parts: Sequence[Expr]) -> Expr:
+    """The first lane of each part, then the second of each, and so on."""
+    order = np.arange(sum(map(lanes_of, parts))).reshape(len(parts), -1).T
+    return tirx.Shuffle(list(parts), order.ravel().tolist())
+
+
+def take(vector: Expr, first: int, lanes: int) -> Expr:
+    return tirx.Shuffle([vector], list(range(first, first + lanes)))
+
+
 def piecewise(pieces: int, function: Callable[..., Expr], *vectors: Expr) -> Expr:
     """Apply an instruction that takes one register to vectors that fill several."""
     if pieces == 1:
@@ -99,7 +109,7 @@ def piecewise(pieces: int, function: Callable[..., Expr], *vectors: Expr) -> Exp
 
     def piece(vector: Expr, index: int) -> Expr:
         size = lanes_of(vector) // pieces
-        return tirx.Shuffle([vector], list(range(index * size, (index + 1) * size)))
+        return take(vector, index * size, size)
 
     return join([function(*(piece(vector, i) for vector in vectors)) for i in range(pieces)])
 

@@ -57,14 +57,10 @@ def _row_of_tiles(k: Builder, step: Step, tiling: Tiling, row_tile: Expr, group:
     assert kernel and source
     height, width, _ = step.head.type.shape
     column_tiles = tiling.counts(kernel)[1]
-    window, layout, per_load = kernel.conv.window, source.layout, kernel.elements_per_load
-    row_stride, pixel_stride = (
-        stride * elements // per_load
-        for stride, elements in zip(
-            window.stride, (layout.row_stride, layout.pixel_stride), strict=True
-        )
-    )
-    origin = layout.offset(-window.padding[0][0], -window.padding[1][0]) // per_load
+    window, layout = kernel.conv.window, source.layout
+    row_stride = window.stride[0] * layout.row_stride
+    pixel_stride = window.stride[1] * layout.pixel_stride
+    origin = layout.offset(-window.padding[0][0], -window.padding[1][0])
 
     top = k.let(tile_start(row_tile, tiling.rows, height))
     first = k.let(tile_start(group, tiling.blocks, kernel.blocks))

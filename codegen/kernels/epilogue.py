@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompile.codegen.kernels.functions import clip, sigmoid
-from qcompile.codegen.layout import Encoding, round_up
+from qcompile.codegen.layout import Encoding
 from qcompile.codegen.operands import Buffer
 from qcompile.codegen.steps import Step
 from qcompile.codegen.tir import (
@@ -24,6 +24,7 @@ from qcompile.codegen.tir import (
     reinterpret,
     select,
     splat,
+    take,
 )
 from qcompile.errors import QCompileError
 from qcompile.ir import Array, Bits, Node, ops
@@ -32,9 +33,14 @@ ROUNDER = 1.5 * 2**23
 """Adding it leaves a float's nearest integer, ties to even, in the low bits."""
 
 
-def finish(k: Builder, step: Step, y: Expr, x: Expr, block: Expr, head: Expr | None) -> None:
-    """Apply the step's epilogue to `head`, its first node's value, and store what is needed."""
-    lanes = _Lanes(k, step, y, x, block)
+def finish(
+    k: Builder, step: Step, y: Expr, x: Expr, block: Expr, head: Expr | None, pixels: int = 1
+) -> None:
+    """Apply the step's epilogue to `head`, its first node's value, and store what is needed.
+
+    `head` may hold several whole `pixels` as they lie in the step's only buffer.
+    """
+    lanes = _Lanes(k, step, y, x, block, pixels)
     values = {} if head is None else {step.head: k.let(head)}
     for node in step.epilogue:
         for source in node.inputs:
@@ -57,15 +63,19 @@ class _Lanes:
     y: Expr
     x: Expr
     block: Expr
+    pixels: int
 
     @property
     def width(self) -> int:
-        return self.step.width
+        return (
+            self.step.width if self.pixels == 1 else self.pixels * self.step.writes[0].layout.pitch
+        )
 
     def load(self, buffer: Buffer) -> Expr:
         """An axis of length one is broadcast."""
         layout = buffer.layout
-        memory = self.k.memory(buffer, layout.encoding.dtype)
+        # One pointer for one place, since a kernel's pointers promise not to alias.
+        memory = self.k.memory(self.step.overwrites.get(buffer, buffer), layout.encoding.dtype)
         pixel = layout.offset(self.y if layout.height > 1 else 0, self.x if layout.width > 1 else 0)
         if buffer.node.type.channels == 1:
             return widened(splat(memory.load(pixel), self.width), buffer)
@@ -76,6 +86,8 @@ class _Lanes:
         pixel = layout.offset(self.y, self.x)
         if not isinstance(buffer.node.type.element, Bits):
             stored = cast(value + layout.encoding.zero if layout.encoding.zero else value, dtype)
+            if layout.pitch * self.pixels < self.width:
+                stored = take(stored, 0, layout.pitch)
             self.k.memory(buffer, dtype).store(pixel + self.block * self.width, stored)
             return
         # A block's mask is stored whole if it is a word or less, and otherwise as two words.
@@ -106,9 +118,10 @@ class _Lanes:
         table = narrowest(table) if integers else table
         if (table == table[:, :1]).all():
             return splat(cast(self.k.table(table[:, 0]).load(column), dtype), self.width)
-        padded = round_up(len(values), self.width)
-        memory = self.k.table(np.pad(table, [(0, 0), (0, padded - len(values))]))
-        return cast(memory.load(column * padded + self.block * self.width, self.width), dtype)
+        spare = -len(values) % (self.width // self.pixels)
+        table = np.tile(np.pad(table, [(0, 0), (0, spare)]), self.pixels)
+        at = column * table.shape[1] + self.block * self.width
+        return cast(self.k.table(table).load(at, self.width), dtype)
 
     def compute(self, node: Node, x: Expr, other: Expr = None) -> Expr:
         match op := node.op:

@@ -6,11 +6,23 @@ from contextlib import contextmanager
 import numpy as np
 
 from qcompile.codegen.kernels.epilogue import finish, widened
+from qcompile.codegen.kernels.rows import tile_start
 from qcompile.codegen.steps import Step
-from qcompile.codegen.tir import Builder, Expr, cast, join, maximum, minimum, splat
-from qcompile.ir import Array, ops
+from qcompile.codegen.tir import (
+    Builder,
+    Expr,
+    Memory,
+    cast,
+    interleave,
+    join,
+    maximum,
+    minimum,
+    splat,
+)
+from qcompile.ir import Array, Bits, ops
 
 MOST_UNROLLED = 3
+RUN, MOST_RUN_PITCH = 16, 4
 
 
 @contextmanager
@@ -29,6 +41,9 @@ def ingest(k: Builder, step: Step) -> None:
     """Reads the caller's channels-first input, and never past its end."""
     assert step.port
     tensor, source = step.head.type, k.memory(step.port, "float32")
+    if _takes_runs(step):
+        _ingest_runs(k, step, source)
+        return
     with each_pixel(k, step) as (y, x), k.loop(step.blocks) as block:
         first = block * step.width
         if tensor.pixels == 1 and tensor.channels % step.width == 0:
@@ -39,6 +54,21 @@ def ingest(k: Builder, step: Step) -> None:
                 [source.load(c * tensor.pixels + y * tensor.shape[1] + x) for c in channels]
             )
         finish(k, step, y, x, block, value)
+
+
+def _takes_runs(step: Step) -> bool:
+    if step.reads or len(step.writes) > 1 or isinstance(step.writes[0].node.type.element, Bits):
+        return False
+    return step.writes[0].layout.pitch <= MOST_RUN_PITCH and step.head.type.shape[1] >= RUN
+
+
+def _ingest_runs(k: Builder, step: Step, source: Memory) -> None:
+    """An image's few channels would leave a vector mostly empty, so it holds a run of pixels."""
+    (height, width, channels), pitch = step.head.type.shape, step.writes[0].layout.pitch
+    with k.tasks(height) as y, k.loop(-(-width // RUN)) as run:
+        x = k.let(tile_start(run, RUN, width))
+        planes = [k.let(source.load((c * height + y) * width + x, RUN)) for c in range(channels)]
+        finish(k, step, y, x, 0, interleave(planes + planes[-1:] * (pitch - channels)), RUN)
 
 
 def ingest_pixels(k: Builder, step: Step, values: Array) -> None:

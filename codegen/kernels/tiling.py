@@ -35,6 +35,15 @@ def candidates(step: Step) -> list[Tiling]:
     return sorted(tilings, key=lambda tiling: _cost(kernel, tiling))
 
 
+def visits_once(step: Step, tiling: Tiling | None) -> bool:
+    """Whether the step is a convolution that computes no output twice."""
+    kernel = step.microkernel
+    if not kernel or step.follower or isinstance(kernel, WinogradDot):
+        return False
+    tiling, (height, width) = tiling or candidates(step)[0], kernel.grid
+    return not (height % tiling.rows or width % tiling.columns or kernel.blocks % tiling.blocks)
+
+
 def _fitting(kernel: Microkernel) -> Iterator[Tiling]:
     height, width = kernel.grid
     for blocks in range(

@@ -11,6 +11,7 @@ from qcompile.codegen.microkernels.dots import (
     PairedShortDot,
     WideningDot,
 )
+from qcompile.codegen.microkernels.joined import JOINED
 from qcompile.codegen.microkernels.popcounts import (
     BytePopcount,
     CarrySavePopcount,
@@ -28,6 +29,7 @@ MICROKERNELS: tuple[type[Microkernel], ...] = (
     *(FloatDot, WinogradDot, Depthwise),
     *(ByteDot, PairedByteDot, PairedShortDot, WideningDot),
     *(WordPopcount, CarrySavePopcount, NibbleLookup, BytePopcount),
+    *JOINED,
     *SPARSE,
 )
 

@@ -31,7 +31,7 @@ class Tile:
     k: Builder
     source: Buffer
     pixels: list[tuple[Expr, Expr]]  # output row and column
-    corners: list[Expr]  # where each pixel's window starts in `source`, in words or elements
+    corners: list[Expr]  # where each pixel's window starts in `source`, in elements
     blocks: list[Expr]
     rows: tuple[Expr, Expr]  # the first row of the window to visit, and how many
     skips_rows: bool  # whether those leave out the rows that lie in the padding
@@ -162,6 +162,11 @@ class Microkernel:
         return self.span[1]
 
     @property
+    def columns(self) -> int:
+        """Of the window, each of which takes `steps`."""
+        return self.conv.window.size[1]
+
+    @property
     def table(self) -> Array | None:
         weight = self.conv.weight
         return weight.levels if isinstance(weight, Codebook) else None
@@ -185,7 +190,7 @@ class Microkernel:
 
     def cost(self) -> float:
         """Vector instructions for the whole layer."""
-        steps = self.conv.window.taps * self.steps * self.passes
+        steps = self.conv.window.size[0] * self.columns * self.steps * self.passes
         return self.node.type.pixels * self.blocks * self.pieces * steps * self.instructions
 
     def tap_offset(self, layout: Layout, row: Expr, column: Expr) -> Expr:
@@ -207,8 +212,3 @@ class Microkernel:
         """A table whose last axis is output channels, padded to whole blocks."""
         spare = self.blocks * self.width - values.shape[-1]
         return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, spare)])
-
-    @property
-    def elements_per_load(self) -> int:
-        """`Tile.corners` count in this many of the input's elements."""
-        return 1

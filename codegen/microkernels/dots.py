@@ -36,10 +36,6 @@ class Dot(Microkernel):
         return self.encoding.zero == 0
 
     @property
-    def elements_per_load(self) -> int:
-        return self.unit
-
-    @property
     def input_range(self) -> Int | None:
         element = self.node.input.type.element
         return element if isinstance(element, Int) else None
@@ -73,12 +69,12 @@ class Dot(Microkernel):
         return Encoding(dtype, 0 if as_it_is else info.min - min(self.input_range.lo, 0))
 
     def load_input(self, tile: Tile, corner: Expr, offset: Expr, block: Expr) -> Expr:
-        """One unit of one pixel in every lane. `offset` counts units."""
+        """One unit of one pixel in every lane."""
         dtype = self.encoding.dtype
+        unit = tile.k.memory(tile.source, dtype).load(corner + offset, self.unit)
         if self.unit == 1:
-            return splat(tile.k.memory(tile.source, dtype).load(corner + offset), self.width)
-        word = tile.k.memory(tile.source, "int32").load(corner + offset)
-        return reinterpret(splat(word, self.width), dtype)
+            return splat(unit, self.width)
+        return reinterpret(splat(reinterpret(unit, "int32"), self.width), dtype)
 
     def initial(self, tile: Tile, block: Expr) -> Expr:
         """Zero, less what the input's offset adds to the sum."""
@@ -93,12 +89,9 @@ class Dot(Microkernel):
         initial = [k.let(self.initial(tile, block)) for block in tile.blocks]
         sums = {(p, b): k.variable(initial[b]) for p, b in tile.cells()}
         start = self.first_step(tile)
-        row_step, column_step = (
-            self.tap_offset(layout, *axis) // self.unit for axis in ((1, 0), (0, 1))
-        )
         with self.each_step(tile) as (position, row, column, step):
-            offset = k.let(row * row_step + column * column_step + step + start)
-            stride = self.conv.window.taps * self.steps * size
+            offset = k.let(self.tap_offset(layout, row, column) + (step + start) * self.unit)
+            stride = self.weights.taps * self.steps * size
             w = [k.let(weights.load(b * stride + position * size, size)) for b in tile.blocks]
             for p, b in tile.cells():
                 x = self.load_input(tile, tile.corners[p], offset, tile.blocks[b])
@@ -108,7 +101,7 @@ class Dot(Microkernel):
     @contextmanager
     def each_step(self, tile: Tile) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
         """Loops over the window; yields a step's number, row, column and place in a pixel."""
-        k, columns = tile.k, self.conv.window.size[1]
+        k, columns = tile.k, self.columns
         with (
             k.loop(tile.rows[1], tile.rows[0]) as row,
             k.loop(columns) as column,

@@ -200,13 +200,15 @@ class _Popcount(Microkernel):
         return {cell: tile.k.variable(splat(0, lanes, dtype)) for cell in tile.cells()}
 
     @contextmanager
-    def chunks(self, tile: Tile, count: int, most: int) -> Iterator[tuple[Expr, Expr]]:
-        """Cuts `count` positions into even runs of at most `most`; yields a length and a start."""
-        number = -(-count // most)
-        length = -(-count // number)
-        with tile.k.loop(number) as chunk:
-            start = chunk * length
-            yield (minimum(length, count - start) if count % length else length), start
+    def chunks(self, tile: Tile, read: Reader, most: int) -> Iterator[tuple[Expr, Expr]]:
+        """Cuts the visited positions into runs of at most `most`; yields a length and a start."""
+        length, (count, first) = -(-read.count // -(-read.count // most)), read.visited
+        always_whole = (
+            read.count // self.conv.window.size[0] if tile.skips_rows else count
+        ) % length == 0
+        with tile.k.loop(divide(count + length - 1, length)[0]) as chunk:
+            done = chunk * length
+            yield (length if always_whole else minimum(length, count - done)), first + done
 
 
 class WordPopcount(_Popcount):
@@ -301,7 +303,7 @@ class BytePopcount(_Popcount):
             return intrinsic(name, "uint32x4", intrinsic(name, "uint16x8", counts))
 
         totals = self.zeros(tile, "uint32", self.width)
-        with self.chunks(tile, read.count, self.MOST_STEPS) as run:
+        with self.chunks(tile, read, self.MOST_STEPS) as run:
             narrow = self.zeros(tile, "uint8", 4 * self.width)
             with tile.k.loop(*run) as position:
                 for cell, difference in self.differences(tile, read, position):
@@ -323,7 +325,7 @@ class NibbleLookup(_Popcount):
         (np.arange(256)[:, None, None] >> np.array([[0], [4]]) & 15) ^ np.arange(16)
     ).astype(np.int8)
     form, unit, instructions = "nibbles", 4, 2.2
-    steps_at_once, spare_registers = 2, 3
+    steps_at_once, spare_registers, skips_padded_rows = 2, 3, True
     most_blocks = 2  # more would leave too few pixels to share each load of weights
     input_load_cost = 2.5  # a byte, and then a table for each half of it
     weight_load_cost = 1.0  # the loop is bound by issue slots, which loads take too
@@ -356,7 +358,7 @@ class NibbleLookup(_Popcount):
         tables = k.table(self.TABLES)
         wide = "uint16" if self.conv.fan_in < 2**16 else "uint32"
         totals = self.zeros(tile, wide, self.width)
-        with self.chunks(tile, read.count, self.MOST_BYTES) as run:
+        with self.chunks(tile, read, self.MOST_BYTES) as run:
             narrow = self.zeros(tile, "uint8", self.width)
             with k.loop(*run) as position:
                 w = read.weights(position, 0), read.weights(position, 1)

@@ -13,7 +13,7 @@ from qcompile.compiler import lower
 from qcompile.data import Preprocess
 from qcompile.execution import open_build
 from qcompile.runtime import ModuleError, load
-from support import assert_agree, built, compiled, frozen, prepared
+from support import Lambda, assert_agree, built, compiled, frozen, prepared
 
 POOLS = {
     "overlapping": nn.MaxPool2d(3, 2, 1),
@@ -102,3 +102,48 @@ def test_a_sum_of_zeros_stays_zero_beside_other_pixels():
     x = torch.randn(1, 32, 9, 40) * (torch.arange(40) % 8 == 3)
     model = nn.Sequential(nn.Conv2d(32, 32, 3, bias=False), nn.Conv2d(32, 4, 1))
     compiled(prepared(model, x, skip=["0"]), x)
+
+
+@pytest.mark.parametrize(
+    ("conv", "method", "target", "inner_loop"),
+    [
+        (lambda: nn.Conv2d(3, 20, 7, 2, 3), "int8", "x86", "JoinedPairedShortDot"),
+        (lambda: nn.Conv2d(1, 9, 5), "int8", "arm-dotprod", "JoinedByteDot"),
+        (lambda: nn.Conv2d(3, 9, (2, 5), 3, 4, (2, 1)), "int8", "arm-dotprod", "JoinedByteDot"),
+        (lambda: nn.Conv2d(2, 9, 4, padding=1), "qil:w=4,a=4", "x86-sse4", "JoinedPairedByteDot"),
+    ],
+)  # fmt: skip
+def test_few_channels_share_steps_with_the_next_pixel(conv, method, target, inner_loop):
+    layer = conv()
+    for width in (9, 37):
+        x = torch.randn(2, layer.in_channels, 8, width)
+        build = compiled(prepared(nn.Sequential(layer), x, method), x, target=target)
+        assert build.inner_loops == [inner_loop]
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+@pytest.mark.parametrize("method", ["float", "int8"])
+def test_runs_of_input_pixels_keep_each_channels_parameters(channels, method):
+    x = torch.randn(2, channels, 3, 37)
+    front = [nn.BatchNorm2d(channels), nn.PReLU(channels)]
+    nn.init.uniform_(front[1].weight)
+    compiled(prepared(nn.Sequential(*front, nn.Conv2d(channels, 5, 5, padding=2)), x, method), x)
+
+
+@pytest.mark.parametrize(
+    ("side", "result", "in_place"),
+    [
+        (8, lambda net, x: net.conv(x) + x, True),
+        (8, lambda net, x: (net.conv(x) + x, x.mean((2, 3))), False),  # it is read again
+        (37, lambda net, x: net.conv(x) + x, False),  # overlapping tiles would add it twice
+    ],
+)
+def test_a_sum_overwrites_its_shortcut_only_where_that_is_safe(side, result, in_place):
+    x, target = torch.randn(2, 3, side, side), find_target("x86")
+    layers = {"stem": nn.Conv2d(3, 64, 1), "conv": nn.Conv2d(64, 64, 3, padding=1)}
+    model = Lambda(lambda net, x: result(net, net.stem(x)), **layers)
+    net = prepared(model, x, skip=["stem"])
+    program = plan_program(lower(qcompile.freeze(net), target), target)
+    assert any(call.step.overwrites for call in program.calls) == in_place
+    build = compiled(net, x, target=target)
+    assert_agree(load(build.folder, threads=3)(x.numpy()), net(x))

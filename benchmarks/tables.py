@@ -21,6 +21,7 @@ PAPER_PMF = {
 }
 RATIOS = [  # our network, and what it is compared with
     ("Bi-Real-18", "Bi-Real-18/OpenVINO"),
+    ("Bi-Real-18", "Bi-Real-18/Larq"),
     ("Bi-Real-18", "ResNet-18, float/ONNX Runtime"),
     ("Bi-Real-18, int8 outer layers", "Bi-Real-18/OpenVINO"),
     ("Bi-Real-18, int8 outer layers", "ResNet-18, int8/OpenVINO"),

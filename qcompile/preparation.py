@@ -12,6 +12,7 @@ from qcompile import specs
 from qcompile.errors import QCompileError
 from qcompile.frontend.freezer import freeze
 from qcompile.frontend.network import Network, module_path, op_name
+from qcompile.frontend.precision import full_precision
 from qcompile.frontend.trace import trace
 from qcompile.methods import METHODS, Method
 from qcompile.methods.claims import assign_claims, select
@@ -29,6 +30,7 @@ class ApplyMethods(TrainingPass):
 STANDARD_PASSES = (PinBatchNormRounding(), ApplyMethods())
 
 
+@full_precision()
 def prepare(
     model: nn.Module,
     example: Tensor | Sequence[Tensor],

@@ -15,6 +15,7 @@ from qcompile import ir
 from qcompile.errors import QCompileError
 from qcompile.frontend.converters.movement import REARRANGEMENTS, rearrange
 from qcompile.frontend.network import called_module, located, module_path, op_name
+from qcompile.frontend.precision import full_precision
 from qcompile.frontend.trace import trace
 from qcompile.frontend.value import CONVERTERS, Value, supported
 from qcompile.ir.graph import ancestors
@@ -23,6 +24,7 @@ BATCH = 2
 """More than one, so that an op which mixes samples shows itself."""
 
 
+@full_precision()
 def freeze(net: nn.Module) -> ir.Graph:
     """What a prepared network computes in eval mode, as a graph that no longer needs PyTorch."""
     if not isinstance(net, fx.GraphModule) or "input_shapes" not in net.meta:

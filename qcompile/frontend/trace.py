@@ -13,10 +13,12 @@ from torch.utils._pytree import tree_leaves
 from qcompile.errors import QCompileError
 from qcompile.frontend.hoisting import hoist_modules
 from qcompile.frontend.network import Network, located
+from qcompile.frontend.precision import full_precision
 from qcompile.frontend.tracer import ModeFlag, Tracer, user_line
 
 
 @torch.no_grad()
+@full_precision()
 def trace(model: nn.Module, examples: Sequence[Tensor]) -> Network:
     """A copy of `model` as a graph with no in-place ops, for samples shaped like `examples`."""
     root = copy.deepcopy(model).eval()

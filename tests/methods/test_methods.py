@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from torch import nn
@@ -28,6 +30,23 @@ def test_every_method_learns_and_compiles(name):
     x = load_data("digits").test.load(torch.arange(4).numpy())[0]
     for target in ("host", "arm"):
         built(run.graph(), x, target=target)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_trains_in_mixed_precision(name):
+    spec = method_spec(name) + ",features=1" * (name == "distill")
+    runs = [train(tiny_recipe(spec, steps=8, precision=p), p) for p in ("float32", "bfloat16")]
+    full, mixed = (json.loads(run.metrics_file.read_text())["loss"] for run in runs)
+    assert mixed != full
+    assert mixed == pytest.approx(full, rel=0.2)
+
+
+def test_a_callers_autocast_does_not_change_the_graph():
+    model, x = cnn((1, 8, 8), 10), torch.randn(2, 1, 8, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = qcompile.freeze(qcompile.prepare(model, x, "qil"))
+    outside = qcompile.freeze(qcompile.prepare(model, x, "qil"))
+    assert (inside(x.numpy()) == outside(x.numpy())).all()
 
 
 def test_layers_are_chosen_by_glob():

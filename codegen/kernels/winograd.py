@@ -7,7 +7,7 @@ from math import gcd
 from qcompile.codegen.kernels.epilogue import finish
 from qcompile.codegen.kernels.rows import RowsMade, rows_inside, tile_start
 from qcompile.codegen.kernels.tiling import Tiling
-from qcompile.codegen.microkernels.winograd import PRODUCTS, WinogradDot
+from qcompile.codegen.microkernels.winograd import WinogradDot
 from qcompile.codegen.operands import Scratch
 from qcompile.codegen.steps import Step
 from qcompile.codegen.tir import Builder, Expr, like, multiply_add, splat
@@ -25,10 +25,10 @@ class WinogradRows:
         # Transformed inputs lie as [row of the ring][product][run][phase][channel].
         self.ring = 1 << (kernel.conv.window.size[0] - 1).bit_length()
         self.runs, self.run_size = kernel.grid[1], kernel.phases * self.layout.pitch
-        inputs = self.ring * PRODUCTS * self.runs * self.run_size
+        inputs = self.ring * kernel.products * self.runs * self.run_size
         self.inputs = k.memory(Scratch(4 * inputs), "float32")
         self.tile_size = tiling.columns * tiling.blocks * kernel.width
-        self.products = k.memory(Scratch(4 * PRODUCTS * self.tile_size), "float32")
+        self.products = k.memory(Scratch(4 * kernel.products * self.tile_size), "float32")
 
     def __call__(self, y: Expr) -> None:
         k, kernel, tiling, window = self.k, self.kernel, self.tiling, self.kernel.conv.window
@@ -43,10 +43,10 @@ class WinogradRows:
             # The last product has the last tap alone, which the later phases may lack.
             last_phases = window.size[1] - (kernel.taps - 1) * kernel.phases
             is_short = last_phases < kernel.phases
-            with k.loop(PRODUCTS - is_short) as product:
+            with k.loop(kernel.products - is_short) as product:
                 self._multiply(top, (count, skipped), kernel.phases, product, run, block)
             if is_short:
-                self._multiply(top, (count, skipped), last_phases, PRODUCTS - 1, run, block)
+                self._multiply(top, (count, skipped), last_phases, kernel.products - 1, run, block)
             with k.loop(tiling.columns) as column, k.loop(tiling.blocks) as index:
                 cell = (column * tiling.blocks + index) * kernel.width
                 self._combine(cell, y, self._first_output(run + column), block + index)
@@ -55,7 +55,9 @@ class WinogradRows:
         return self.k.let(tile_start(run, self.kernel.outputs, self.step.head.type.shape[1]))
 
     def _place(self, row: Expr, product: Expr, run: Expr) -> Expr:
-        return (((row & (self.ring - 1)) * PRODUCTS + product) * self.runs + run) * self.run_size
+        return (
+            ((row & (self.ring - 1)) * self.kernel.products + product) * self.runs + run
+        ) * self.run_size
 
     def _transform(self, row: Expr) -> None:
         k, kernel = self.k, self.kernel
@@ -64,7 +66,8 @@ class WinogradRows:
             left = self._first_output(run) * kernel.phases - kernel.conv.window.padding[1][0]
             start = k.let(self.layout.offset(row, left) + part * lanes)
             pixels = [
-                k.let(self.source.load(start + n * self.run_size, lanes)) for n in range(PRODUCTS)
+                k.let(self.source.load(start + n * self.run_size, lanes))
+                for n in range(kernel.products)
             ]
             for product, factors in enumerate(kernel.input_factors):
                 place = self._place(row, product, run) + part * lanes
@@ -78,7 +81,7 @@ class WinogradRows:
         columns, blocks = range(self.tiling.columns), range(self.tiling.blocks)
         sums = [[k.variable(splat(0, width, "float32")) for _ in blocks] for _ in columns]
         with k.loop(*rows) as row, k.loop(phases) as phase, k.loop(kernel.steps) as channel:
-            tap = (row * PRODUCTS + product) * kernel.phases + phase
+            tap = (row * kernel.products + product) * kernel.phases + phase
             position = k.let(block * block_size + (tap * kernel.steps + channel) * width)
             w = [k.let(weights.load(position + b * block_size, width)) for b in blocks]
             place = k.let(
@@ -92,7 +95,7 @@ class WinogradRows:
             self.products.store(product * self.tile_size + cell * width, total.value)
 
     def _combine(self, cell: Expr, y: Expr, left: Expr, block: Expr) -> None:
-        places = (cell + product * self.tile_size for product in range(PRODUCTS))
+        places = (cell + product * self.tile_size for product in range(self.kernel.products))
         products = [self.k.let(self.products.load(place, self.kernel.width)) for place in places]
         for x, factors in enumerate(self.kernel.output_factors):
             finish(self.k, self.step, y, left + x, block, _weighted_sum(factors, products))

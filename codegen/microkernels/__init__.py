@@ -19,14 +19,14 @@ from qcompile.codegen.microkernels.popcounts import (
     WordPopcount,
 )
 from qcompile.codegen.microkernels.sparse import SPARSE
-from qcompile.codegen.microkernels.winograd import WinogradDot
+from qcompile.codegen.microkernels.winograd import LongWinogradDot, WinogradDot
 from qcompile.codegen.targets import Target
 from qcompile.ir import Node
 
 __all__ = ["MICROKERNELS", "Microkernel", "choose_microkernel", "estimate"]
 
 MICROKERNELS: tuple[type[Microkernel], ...] = (
-    *(FloatDot, WinogradDot, Depthwise),
+    *(FloatDot, WinogradDot, LongWinogradDot, Depthwise),
     *(ByteDot, PairedByteDot, PairedShortDot, WideningDot),
     *(WordPopcount, CarrySavePopcount, NibbleLookup, BytePopcount),
     *JOINED,

@@ -93,7 +93,8 @@ def test_fewer_multiplications_give_the_same_floats(conv, target):
     x = torch.randn(2, layer.in_channels, 35, 101)
     for model in (nn.Sequential(layer), nn.Sequential(layer, nn.MaxPool2d(2, 3))):
         build = built(frozen(prepared(model, x, "float"), x), x, target=target)
-        assert build.inner_loops == ["WinogradDot"]
+        is_long = -(-layer.kernel_size[1] // layer.stride[1]) > 3
+        assert build.inner_loops == ["Long" * is_long + "WinogradDot"]
         assert_agree(build.module(x.numpy()), model(x), tolerance=1e-5)
     assert (open_build(build.folder, 3)(x.numpy()) == build.module(x.numpy())).all()
 

@@ -1,7 +1,7 @@
 """Places every buffer in one arena, reusing space as soon as its last reader has run."""
 
 from bisect import insort
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 from qcompile.codegen.layout import round_up
@@ -17,10 +17,10 @@ def _last_uses(steps: Sequence[Step]) -> dict[Buffer, Step]:
     }
 
 
-def write_in_place(steps: Sequence[Step], visits_once: Callable[[Step], bool]) -> None:
+def write_in_place(steps: Sequence[Step], visiting_once: Iterable[Step]) -> None:
     """A layer writes over a shortcut that nothing reads later, which halves its use of cache."""
     last_use = _last_uses(steps)
-    for step in filter(visits_once, steps):
+    for step in visiting_once:
         for read, written in product(step.reads.values(), step.writes):
             is_spent = last_use[read] is step and read is not step.operand
             if is_spent and read.layout == written.layout and read.node.type == written.node.type:

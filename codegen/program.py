@@ -11,7 +11,7 @@ from tvm import tirx
 
 from qcompile.codegen.kernels import write_kernel
 from qcompile.codegen.kernels.pixelwise import ingest_pixels
-from qcompile.codegen.kernels.tiling import Tiling, visits_once
+from qcompile.codegen.kernels.tiling import Tiling, candidates, visits_once
 from qcompile.codegen.layout import round_up
 from qcompile.codegen.memory import ALIGNMENT, plan_arena, write_in_place
 from qcompile.codegen.operands import Buffer, Operand, Scratch
@@ -90,7 +90,8 @@ def plan_program(
     graph: Graph, target: Target, tuned: Callable[[Step], Tiling | None] = lambda step: None
 ) -> Program:
     steps = plan_steps(graph, target)
-    write_in_place(steps, lambda step: visits_once(step, tuned(step)))
+    tilings = {step: tuned(step) or candidates(step)[0] for step in steps if step.microkernel}
+    write_in_place(steps, [step for step in tilings if visits_once(step, tilings[step])])
     offsets, arena_bytes = plan_arena(steps)
     kernels = [step.microkernel for step in steps if step.microkernel]
     needed = arena_bytes + sum(kernel.weights.unpacked_bytes for kernel in kernels)
@@ -102,7 +103,7 @@ def plan_program(
         function = functions.number(k.finish())
         return Call(step, function, tuple(k.pointers), k.task_count, k.tasks_per_turn)
 
-    calls, pixel_call = [call(step, write_kernel(step, tuned(step))) for step in steps], None
+    calls, pixel_call = [call(step, write_kernel(step, tilings.get(step))) for step in steps], None
     if (values := _pixel_values(graph)) is not None and steps[0].head is graph.inputs[0]:
         ingest_pixels(k := Builder(), steps[0], values)
         pixel_call = call(steps[0], k)

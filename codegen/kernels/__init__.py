@@ -8,12 +8,13 @@ from qcompile.errors import QCompileError
 from qcompile.ir import ops
 
 
-def write_kernel(step: Step, tiling: Tiling | None = None) -> Builder:
-    """`tiling` overrides the cost model's choice for a convolution."""
+def write_kernel(step: Step, tiling: Tiling | None) -> Builder:
+    """A convolution needs a `tiling`."""
     k, op = Builder(), step.head.op
     if step.source:
         movement.export(k, step)
     elif isinstance(op, ops.Convolution):
+        assert tiling
         conv.convolve(k, step, tiling)
     elif isinstance(op, ops.Pooling):
         pixelwise.pool(k, step)

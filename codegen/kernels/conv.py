@@ -5,7 +5,7 @@ from collections.abc import Callable
 from qcompile.codegen.kernels.epilogue import finish
 from qcompile.codegen.kernels.pixelwise import pool_row
 from qcompile.codegen.kernels.rows import RowsMade, rows_inside, tile_start
-from qcompile.codegen.kernels.tiling import Tiling, candidates
+from qcompile.codegen.kernels.tiling import Tiling
 from qcompile.codegen.kernels.winograd import WinogradRows
 from qcompile.codegen.microkernels import Microkernel
 from qcompile.codegen.microkernels.base import CACHE_LINE, Tile
@@ -15,8 +15,8 @@ from qcompile.codegen.tir import Builder, Expr, divide
 from qcompile.ir import ops
 
 
-def convolve(k: Builder, step: Step, tiling: Tiling | None) -> None:
-    kernel, tiling = step.microkernel, tiling or candidates(step)[0]
+def convolve(k: Builder, step: Step, tiling: Tiling) -> None:
+    kernel = step.microkernel
     assert kernel
     row_tiles, _, groups = tiling.counts(kernel)
 

@@ -35,12 +35,13 @@ def candidates(step: Step) -> list[Tiling]:
     return sorted(tilings, key=lambda tiling: _cost(kernel, tiling))
 
 
-def visits_once(step: Step, tiling: Tiling | None) -> bool:
-    """Whether the step is a convolution that computes no output twice."""
+def visits_once(step: Step, tiling: Tiling) -> bool:
+    """Whether the convolution computes no output twice."""
     kernel = step.microkernel
-    if not kernel or step.follower or isinstance(kernel, WinogradDot):
+    assert kernel
+    if step.follower or isinstance(kernel, WinogradDot):
         return False
-    tiling, (height, width) = tiling or candidates(step)[0], kernel.grid
+    height, width = kernel.grid
     return not (height % tiling.rows or width % tiling.columns or kernel.blocks % tiling.blocks)
 
 

@@ -15,7 +15,7 @@ from qcompile.ir.window import Padding
 
 
 class _JoiningColumns(Dot):
-    reach, columns = 1, 1
+    columns = 1
 
     def applies(self) -> bool:
         source, conv = self.node.input, self.conv

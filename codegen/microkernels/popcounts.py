@@ -202,10 +202,11 @@ class _Popcount(Microkernel):
     @contextmanager
     def chunks(self, tile: Tile, read: Reader, most: int) -> Iterator[tuple[Expr, Expr]]:
         """Cuts the visited positions into runs of at most `most`; yields a length and a start."""
-        length, (count, first) = -(-read.count // -(-read.count // most)), read.visited
-        always_whole = (
-            read.count // self.conv.window.size[0] if tile.skips_rows else count
-        ) % length == 0
+        count, first = read.visited
+        runs = -(-read.count // most)
+        length = -(-read.count // runs)
+        per_row = read.count // self.conv.window.size[0]
+        always_whole = (per_row if tile.skips_rows else read.count) % length == 0
         with tile.k.loop(divide(count + length - 1, length)[0]) as chunk:
             done = chunk * length
             yield (length if always_whole else minimum(length, count - done)), first + done

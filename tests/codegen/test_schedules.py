@@ -79,22 +79,21 @@ def test_each_kind_of_arithmetic_has_a_peak():
 
 
 @pytest.mark.parametrize(
-    ("conv", "target"),
+    ("conv", "target", "inner_loop"),
     [
-        (lambda: nn.Conv2d(3, 40, 7, 2, 3), "host"),
-        (lambda: nn.Conv2d(21, 33, 3, padding=(4, 1)), "host"),
-        (lambda: nn.Conv2d(30, 64, (2, 5), (3, 1)), "x86"),
-        (lambda: nn.Conv2d(3, 32, 11, 4, 2), "arm"),
-        (lambda: nn.Conv2d(24, 17, (1, 4), (1, 2), (0, 2)), "armv7"),
+        (lambda: nn.Conv2d(3, 40, 7, 2, 3), "host", "LongWinogradDot"),
+        (lambda: nn.Conv2d(21, 33, 3, padding=(4, 1)), "host", "WinogradDot"),
+        (lambda: nn.Conv2d(30, 64, (2, 5), (3, 1)), "x86", "LongWinogradDot"),
+        (lambda: nn.Conv2d(3, 32, 11, 4, 2), "arm", "WinogradDot"),
+        (lambda: nn.Conv2d(24, 17, (1, 4), (1, 2), (0, 2)), "armv7", "WinogradDot"),
     ],
 )
-def test_fewer_multiplications_give_the_same_floats(conv, target):
+def test_fewer_multiplications_give_the_same_floats(conv, target, inner_loop):
     layer = conv()
     x = torch.randn(2, layer.in_channels, 35, 101)
     for model in (nn.Sequential(layer), nn.Sequential(layer, nn.MaxPool2d(2, 3))):
         build = built(frozen(prepared(model, x, "float"), x), x, target=target)
-        is_long = -(-layer.kernel_size[1] // layer.stride[1]) > 3
-        assert build.inner_loops == ["Long" * is_long + "WinogradDot"]
+        assert build.inner_loops == [inner_loop]
         assert_agree(build.module(x.numpy()), model(x), tolerance=1e-5)
     assert (open_build(build.folder, 3)(x.numpy()) == build.module(x.numpy())).all()
 

@@ -25,7 +25,7 @@ def freeze_and_save(net):
 job.freeze = freeze_and_save
 distributed.init_process_group("gloo")
 for name, recipe in json.loads(sys.argv[1]).items():
-    job.train(Recipe.of(recipe), f"shared/{name}")
+    job.train(Recipe.of(recipe), f"together/{name}")
 distributed.destroy_process_group()
 """
 
@@ -47,7 +47,7 @@ def test_two_ranks_freeze_one_graph_that_scores_as_one_process_does():
             [f.read_bytes() for f in sorted(Path(r, name).iterdir())] for r in ("rank0", "rank1")
         )
         assert first == second, name
-        together = json.loads(Path("shared", name, "run.json").read_text())["results"]["test"]
+        together = json.loads(Path("together", name, "run.json").read_text())["results"]["test"]
         alone = train(recipe, f"alone/{name}").record()["results"]["test"]
         assert together["top1"] == pytest.approx(alone["top1"], abs=0.06), name
 

@@ -9,12 +9,12 @@ from networks import frozen
 from records import update_record
 from torch import nn
 
+from qcompile.api.building import lower
 from qcompile.codegen.kernels import write_kernel
 from qcompile.codegen.kernels.tiling import candidates
 from qcompile.codegen.program import compile_functions
 from qcompile.codegen.steps import plan_steps
 from qcompile.codegen.targets import find_target
-from qcompile.compiler import lower
 
 CORES = ("cortex-a53", "cortex-a72", "cortex-a76")
 # The method and target that choose each loop, its multiplying instruction, and that one's MACs.

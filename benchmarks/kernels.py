@@ -9,9 +9,9 @@ from timing import interleaved
 from torch import nn
 
 import qcompile
+from qcompile.api.profiling import profile
 from qcompile.methods.cibcnn import CIBCNN
 from qcompile.models import birealnet18
-from qcompile.profiling import profile
 
 SHAPES = [(56, 56, 64), (28, 28, 128), (14, 14, 256), (7, 7, 512), (15, 15, 96), (30, 40, 200)]
 

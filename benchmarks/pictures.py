@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from qcompile.api.runs import Run
 from qcompile.report import figures
-from qcompile.runs import Run
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 

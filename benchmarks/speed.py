@@ -15,11 +15,11 @@ from records import cpu_name, update_record
 from timing import interleaved
 
 import qcompile
+from qcompile.api.verification import verify
 from qcompile.codegen.peaks import measure_peaks
 from qcompile.codegen.targets import find_target
 from qcompile.ir import Array
 from qcompile.models import birealnet18, lenet300, resnet18
-from qcompile.verification import verify
 
 HAS_AVX512 = find_target("host").has("avx512vpopcntdq")
 # Threads, and our target. oneDNN reads its limit once, so each has a process of its own.

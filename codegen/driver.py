@@ -10,8 +10,8 @@ from qcompile.codegen.layout import round_up
 from qcompile.codegen.memory import ALIGNMENT
 from qcompile.codegen.operands import Buffer, Operand, Port, Table, Weights
 from qcompile.codegen.program import Call, Program
-from qcompile.detection import Detector
 from qcompile.ir import Codebook, Graph
+from qcompile.tasks.detection import Detector
 
 CONSTANTS_FILE = "constants.bin"
 

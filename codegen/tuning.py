@@ -6,8 +6,8 @@ from pathlib import Path
 
 from qcompile.codegen.kernels.tiling import Tiling, candidates
 from qcompile.codegen.steps import Step
+from qcompile.common.files import staged
 from qcompile.errors import QCompileError, check_format
-from qcompile.files import staged
 
 FORMAT_VERSION = 1
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from qcompile.errors import QCompileError
 
 if TYPE_CHECKING:
-    from qcompile.compiler import build
-    from qcompile.exchange import export, import_onnx
-    from qcompile.frontend.freezer import freeze
+    from qcompile.api.building import build
+    from qcompile.api.exchange import export, import_onnx
+    from qcompile.api.preparation import prepare
+    from qcompile.frontend.torch.freezer import freeze
     from qcompile.methods import Method
-    from qcompile.preparation import prepare
     from qcompile.quantizers import calibrate
 
 __all__ = [
@@ -27,12 +27,12 @@ __all__ = [
 # Imported on first use, so that the runtime and --help load neither torch nor TVM.
 _HOMES = {
     "Method": "methods",
-    "build": "compiler",
+    "build": "api.building",
     "calibrate": "quantizers",
-    "export": "exchange",
-    "freeze": "frontend.freezer",
-    "import_onnx": "exchange",
-    "prepare": "preparation",
+    "export": "api.exchange",
+    "freeze": "frontend.torch.freezer",
+    "import_onnx": "api.exchange",
+    "prepare": "api.preparation",
 }
 _PACKAGES = {
     "codegen",

@@ -15,11 +15,11 @@ from torch import nn
 
 import qcompile
 from qcompile import ir
+from qcompile.api.execution import open_build
+from qcompile.api.verification import verify
 from qcompile.codegen.targets import TARGETS, Target, find_target, runs_here
-from qcompile.execution import open_build
 from qcompile.runtime.loader import host_architecture
 from qcompile.training import Recipe, train
-from qcompile.verification import verify
 
 ALL_TARGETS = list(TARGETS)
 REPOSITORY = Path(__file__).parents[1]

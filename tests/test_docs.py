@@ -5,8 +5,8 @@ import shlex
 import pytest
 from typer.main import get_command
 
-from qcompile import specs
 from qcompile.cli import app
+from qcompile.common import specs
 from qcompile.methods import METHODS
 from qcompile.training import Recipe
 from support import REPOSITORY

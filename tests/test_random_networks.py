@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import qcompile
+from qcompile.api.building import lower
 from qcompile.codegen.targets import find_target
-from qcompile.compiler import lower
 from support import ALL_TARGETS, Lambda, built, unsettle
 
 EXAMPLES = int(os.environ.get("QCOMPILE_RANDOM_NETWORKS", "5"))  # for each target

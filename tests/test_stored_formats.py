@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import qcompile
+from qcompile.api.runs import Run
 from qcompile.codegen.tuning import Tunings
-from qcompile.runs import Run
 from support import assert_agree
 
 VERSIONS = sorted(Path(__file__).with_name("stored").iterdir())

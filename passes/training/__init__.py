@@ -1,6 +1,6 @@
 """Passes that edit the torch.fx graph, where autograd lives."""
 
-from qcompile.frontend.network import Network, called_module, op_name, sample_shape
+from qcompile.frontend.torch.network import Network, called_module, op_name, sample_shape
 from qcompile.passes.training.activations import BypassRectifiers, InsertShiftedPReLU
 from qcompile.passes.training.base import TrainingPass, insert_module
 from qcompile.passes.training.batch_norm import PinBatchNormRounding

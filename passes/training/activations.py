@@ -8,9 +8,9 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from qcompile.frontend.converters.movement import REARRANGEMENTS
-from qcompile.frontend.hoisting import ModeFollower
-from qcompile.frontend.network import Network, called_module, op_name
+from qcompile.frontend.torch.converters.movement import REARRANGEMENTS
+from qcompile.frontend.torch.hoisting import ModeFollower
+from qcompile.frontend.torch.network import Network, called_module, op_name
 from qcompile.passes.training.base import TrainingPass, calls_of, insert_module, tensor_inputs
 from qcompile.quantizers import QuantizedLayer
 from qcompile.quantizers.base import per_channel

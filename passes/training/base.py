@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import fx, nn
 
-from qcompile.frontend.network import Network, free_path
+from qcompile.frontend.torch.network import Network, free_path
 from qcompile.passes.manager import Pass
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.network import Network
 from qcompile.passes.training.base import TrainingPass
 from qcompile.quantizers.base import per_channel
 

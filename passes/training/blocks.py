@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from qcompile.frontend.network import WEIGHTED, Network, called_module
+from qcompile.frontend.torch.network import WEIGHTED, Network, called_module
 from qcompile.quantizers import QuantizedLayer
 
 

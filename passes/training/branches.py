@@ -8,7 +8,7 @@ from functools import reduce
 import torch
 from torch import Tensor, fx, nn
 
-from qcompile.frontend.network import Network, called_module, free_path
+from qcompile.frontend.torch.network import Network, called_module, free_path
 from qcompile.passes.training.base import TrainingPass, add_call
 from qcompile.passes.training.blocks import Block, find_blocks
 from qcompile.quantizers import QuantizedLayer

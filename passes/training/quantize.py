@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.network import Network
 from qcompile.passes.training.base import TrainingPass
 from qcompile.quantizers import Accumulator, QuantizedLayer
 

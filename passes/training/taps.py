@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from qcompile.errors import QCompileError, unknown_name
-from qcompile.frontend.network import Network, lineage, module_path, op_name
-from qcompile.frontend.value import Value
+from qcompile.frontend.torch.network import Network, lineage, module_path, op_name
+from qcompile.frontend.torch.value import Value
 from qcompile.passes.training.base import TrainingPass, insert_module, tensor_inputs
 from qcompile.passes.training.blocks import is_layer
 

@@ -62,10 +62,11 @@ def build(
     ] = None,
 ) -> None:
     """Compile a run or an ONNX file into a folder that a device can run."""
-    from qcompile import compiler, specs, tuner
+    from qcompile.api import building, tuning
+    from qcompile.api.runs import Run
     from qcompile.codegen.targets import find_target
     from qcompile.codegen.tuning import Tunings
-    from qcompile.runs import Run
+    from qcompile.common import specs
 
     source, cpu = source or Run.latest().folder, find_target(target)
     graph = _read_graph(source)
@@ -76,10 +77,10 @@ def build(
     else:
         tunings = tunings or TUNINGS
         known = Tunings.load(tunings) if tunings.exists() else Tunings()
-        schedules = tuner.tune(compiler.lower(graph, cpu, extra), cpu, tune, known)
+        schedules = tuning.tune(building.lower(graph, cpu, extra), cpu, tune, known)
         schedules.save(tunings)
     stem = source.stem if source.is_file() else source.resolve().name
-    folder = compiler.build(
+    folder = building.build(
         graph,
         cpu,
         out or Path("build") / f"{stem}-{target}",
@@ -100,19 +101,19 @@ def export(
     format: Annotated[str, Option(help="onnx, or qonnx for evenly spaced levels.")] = "onnx",
 ) -> None:
     """Write a run's frozen model for other tools."""
-    from qcompile import exchange
+    from qcompile.api import exchange
 
     print(exchange.export(_read_graph(run), out, format))
 
 
 def _read_graph(source: Path) -> "Graph":
-    from qcompile.runs import Run
+    from qcompile.api.runs import Run
 
     if is_build(source):
         raise QCompileError(f"{source} is already a build; give the run that it came from")
     if not source.is_file():
         return Run(source).graph()
-    from qcompile.exchange import import_onnx
+    from qcompile.api.exchange import import_onnx
 
     return import_onnx(source)
 

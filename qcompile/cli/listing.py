@@ -20,8 +20,8 @@ def methods() -> None:
 
 def passes() -> None:
     """List the passes in the order in which they run, and then those of installed packages."""
+    from qcompile.api.preparation import STANDARD_PASSES
     from qcompile.passes.lowering import pipeline
-    from qcompile.preparation import STANDARD_PASSES
 
     steps: list[Any] = [*STANDARD_PASSES, *pipeline(lambda node: 0)]
     standard = {step.name: type(step) for step in steps}
@@ -32,7 +32,7 @@ def passes() -> None:
 
 
 def _installed(kind: str, built_in: Mapping[str, Any]) -> dict[str, Any]:
-    from qcompile import specs
+    from qcompile.common import specs
 
     return {name: specs.load(entry) for name, entry in specs.available(kind, built_in).items()}
 

@@ -38,8 +38,8 @@ def run(
     threads: Threads = 1,
 ) -> None:
     """Run a build on files, and print each sample's likeliest classes, or its boxes."""
-    from qcompile import prediction
-    from qcompile.execution import open_build
+    from qcompile.api import prediction
+    from qcompile.api.execution import open_build
 
     module = open_build(build, threads)
     metadata = module.manifest["metadata"]
@@ -67,9 +67,9 @@ def eval(
     as_json: AsJson = False,
 ) -> None:
     """Score a run's frozen model, or a build, on a data set's test split."""
-    from qcompile.evaluation import Predict, evaluate
-    from qcompile.execution import open_build
-    from qcompile.runs import Run
+    from qcompile.api.evaluation import Predict, evaluate
+    from qcompile.api.execution import open_build
+    from qcompile.api.runs import Run
 
     model: Predict
     if is_build(folder):
@@ -86,7 +86,7 @@ def verify(
     build: Build, samples: Annotated[int, Option(min=1, help="Random inputs to try.")] = 4
 ) -> None:
     """Check every tensor of a build against the interpreter."""
-    from qcompile import verification
+    from qcompile.api import verification
 
     result = verification.verify(build, samples=samples)
 
@@ -120,8 +120,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time one sample."""
-    from qcompile import profiling
-    from qcompile.execution import Runner, is_foreign
+    from qcompile.api import profiling
+    from qcompile.api.execution import Runner, is_foreign
 
     manifest = read_manifest(build)
     if is_foreign(manifest):

@@ -36,7 +36,7 @@ def train(
 ) -> None:
     """Train a model and freeze it. By default: a small binary CNN on the UCI digits."""
     from qcompile import training
-    from qcompile.runs import Run
+    from qcompile.api.runs import Run
     from qcompile.training.recipe import parse_setting, read_settings
 
     if resume and out is None:
@@ -74,7 +74,7 @@ def report(
     out: Annotated[Path | None, Option(metavar="FILE.html", help="By default in the run.")] = None,
 ) -> None:
     """Write one HTML page of a run's curves, weights and layers."""
+    from qcompile.api.runs import Run
     from qcompile.report import write_report
-    from qcompile.runs import Run
 
     print(write_report(Run(run), build, out or run / "report.html"))

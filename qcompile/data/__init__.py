@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from qcompile import specs
+from qcompile.common import specs
 from qcompile.data import arrays, cifar, coco, downloads, folders, idx, voc
 from qcompile.data.base import Data, Split
 from qcompile.data.preprocess import Preprocess

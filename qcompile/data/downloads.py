@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 
+from qcompile.common.files import staged
 from qcompile.errors import QCompileError
-from qcompile.files import staged
 
 log = logging.getLogger(__name__)
 

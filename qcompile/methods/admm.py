@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, optim
 
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, Closure, QuantizingMethod, Training, UpdateRule
 from qcompile.methods.statistics import buffers_kept, estimate_batch_norm
 from qcompile.quantizers import QuantizedLayer, WeightQuantizer

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from qcompile.frontend.network import Network, called_module
+from qcompile.frontend.torch.network import Network, called_module
 from qcompile.ir.types import channels_last_shape
 from qcompile.methods.base import Claims, Method, Training
 from qcompile.passes import run_passes

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch import Tensor, nn, optim
 
 from qcompile.errors import QCompileError
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.network import Network
 from qcompile.passes import Pass, run_passes
 from qcompile.passes.training import BypassRectifiers, InsertQuantizers
 from qcompile.quantizers import ActivationQuantizer, QuantizedLayer, WeightQuantizer

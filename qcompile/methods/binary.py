@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, QuantizingMethod, Training
 from qcompile.passes import Pass
 from qcompile.passes.training import InsertShiftedPReLU, ReplicateBlocks

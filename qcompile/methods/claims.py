@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from qcompile.errors import QCompileError, unknown_name
-from qcompile.frontend.network import lineage
+from qcompile.frontend.torch.network import lineage
 from qcompile.methods.base import Claims, Method, Site
 
 OUTER = "@outer"

@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from qcompile.errors import QCompileError
-from qcompile.frontend.network import Network
-from qcompile.frontend.trace import trace
+from qcompile.frontend.torch.network import Network
+from qcompile.frontend.torch.trace import trace
 from qcompile.methods.auxiliary import insert_taps
 from qcompile.methods.base import Claims, Method, Training
 from qcompile.passes.training.taps import Tap, last_of_each_size, trunk_outputs

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, QuantizingMethod, Training
 from qcompile.passes import Pass
 from qcompile.passes.training import InsertQuantizers

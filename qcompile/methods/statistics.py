@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from qcompile.frontend.freezer import eval_mode
+from qcompile.frontend.torch.freezer import eval_mode
 from qcompile.methods.base import Training
 
 

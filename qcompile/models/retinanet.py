@@ -9,10 +9,10 @@ from math import log
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, relu
 
-from qcompile.detection import Detector
 from qcompile.errors import QCompileError
 from qcompile.models.parts import IMAGENET, Shape, conv, named
 from qcompile.models.resnet import ResNet, resnet18, resnet34, resnet50
+from qcompile.tasks.detection import Detector
 
 FIRST_STRIDE = 8
 SCALES, ASPECTS = (1, 2 ** (1 / 3), 2 ** (2 / 3)), (0.5, 1, 2)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qcompile.frontend.value import to_array
+from qcompile.frontend.torch.value import to_array
 from qcompile.ir import Array, Node, ops
 from qcompile.ir.codebook import LARGEST_LEVEL
 from qcompile.ir.cuts import float_cuts

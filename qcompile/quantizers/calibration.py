@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from qcompile.frontend.freezer import eval_mode
+from qcompile.frontend.torch.freezer import eval_mode
 from qcompile.quantizers.base import ActivationQuantizer
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qcompile.frontend.geometry import Geometry
-from qcompile.frontend.value import Value, to_array
+from qcompile.frontend.torch.geometry import Geometry
+from qcompile.frontend.torch.value import Value, to_array
 from qcompile.ir import Codebook, Node, ops
 from qcompile.quantizers.base import (
     Accumulator,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qcompile.frontend.value import to_array
+from qcompile.frontend.torch.value import to_array
 from qcompile.ir import Node, ops
 from qcompile.quantizers.base import (
     TINY,

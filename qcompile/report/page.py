@@ -11,11 +11,11 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from qcompile import ir
+from qcompile.api.execution import Runner, is_foreign
+from qcompile.api.runs import Run
+from qcompile.common.files import staged
 from qcompile.errors import QCompileError
-from qcompile.execution import Runner, is_foreign
-from qcompile.files import staged
 from qcompile.report import figures
-from qcompile.runs import Run
 from qcompile.runtime import read_manifest
 
 _HEAD = """<!doctype html>

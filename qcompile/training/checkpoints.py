@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from qcompile.common.files import staged
 from qcompile.errors import QCompileError, check_format
-from qcompile.files import staged
 
 FORMAT_VERSION = 1
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcompile.files import staged
-from qcompile.frontend.freezer import eval_mode
+from qcompile.api.runs import Run
+from qcompile.common.files import staged
+from qcompile.frontend.torch.freezer import eval_mode
 from qcompile.quantizers import QuantizedLayer
-from qcompile.runs import Run
 
 BINS = 81  # odd, so that zero lies in the middle of one
 

@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from qcompile.api.runs import Run
 from qcompile.data import Preprocess
 from qcompile.errors import QCompileError
-from qcompile.runs import Run
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ import torch
 from safetensors.torch import save
 
 from qcompile import ir
+from qcompile.api.evaluation import score
+from qcompile.api.runs import Run
+from qcompile.common.files import staged
 from qcompile.data import Data, Preprocess, holds_boxes, load_data
 from qcompile.errors import QCompileError
-from qcompile.evaluation import score
-from qcompile.files import staged
-from qcompile.frontend.freezer import freeze
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.freezer import freeze
+from qcompile.frontend.torch.network import Network
 from qcompile.passes import run_passes
-from qcompile.runs import Run
 from qcompile.training.batches import Batches
 from qcompile.training.initial import Initial, read_initial
 from qcompile.training.networks import make_network, recipe_passes

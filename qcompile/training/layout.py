@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from qcompile.frontend.geometry import Geometry
+from qcompile.frontend.torch.geometry import Geometry
 from qcompile.quantizers import QuantizedLayer
 
 MOST_LANES = 16

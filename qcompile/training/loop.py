@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from torch.nn import functional
 
 from qcompile.errors import QCompileError
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Closure, Method
 from qcompile.training.ranks import Ranks
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from qcompile import specs
+from qcompile.api.preparation import prepare
+from qcompile.api.runs import Run
+from qcompile.common import specs
 from qcompile.errors import QCompileError
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.network import Network
 from qcompile.models import MODELS
 from qcompile.passes import Pass
-from qcompile.preparation import prepare
-from qcompile.runs import Run
 from qcompile.training.initial import Initial, read_initial
 from qcompile.training.recipe import Recipe
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import optim
 
 from qcompile.errors import QCompileError
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.network import Network
 from qcompile.training.recipe import Recipe
 
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from torch.utils.tensorboard import SummaryWriter
 
-from qcompile.runs import Run
+from qcompile.api.runs import Run
 
 log = logging.getLogger(__name__)
 

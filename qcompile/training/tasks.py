@@ -10,10 +10,10 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from qcompile import ir
+from qcompile.api.evaluation import check_task
 from qcompile.data import Data
-from qcompile.detection import Detector
 from qcompile.errors import QCompileError
-from qcompile.evaluation import check_task
+from qcompile.tasks.detection import Detector
 from qcompile.training.focal import DetectionLoss
 from qcompile.training.recipe import Recipe
 

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from qcompile.api.evaluation import score
+from qcompile.api.runs import Run
 from qcompile.data import Data
-from qcompile.detection import Detector
 from qcompile.errors import QCompileError
-from qcompile.evaluation import score
-from qcompile.frontend.freezer import freeze
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.freezer import freeze
+from qcompile.frontend.torch.network import Network
 from qcompile.ir import Array
 from qcompile.quantizers import calibrate
-from qcompile.runs import Run
+from qcompile.tasks.detection import Detector
 from qcompile.training.batches import Batches
 from qcompile.training.checkpoints import load_checkpoint, save_checkpoint
 from qcompile.training.history import History

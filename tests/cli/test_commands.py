@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from qcompile.runs import Run
+from qcompile.api.runs import Run
 from qcompile.training import train
 from support import image_folders, require_target, tiny_recipe
 

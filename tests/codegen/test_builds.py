@@ -11,15 +11,15 @@ from torch import nn
 
 import qcompile
 from qcompile import QCompileError, ir
+from qcompile.api.building import lower
+from qcompile.api.verification import verify
 from qcompile.codegen.memory import plan_arena
 from qcompile.codegen.steps import plan_steps
 from qcompile.codegen.targets import TARGETS, find_target
-from qcompile.compiler import lower
 from qcompile.ir import ops
 from qcompile.models import birealnet18, cnn, resnet20
 from qcompile.runtime import ModuleError, load, read_manifest
 from qcompile.runtime.loader import host_architecture
-from qcompile.verification import verify
 from support import ALL_TARGETS, built, compiled, prepared, require_target
 
 

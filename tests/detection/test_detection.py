@@ -11,9 +11,9 @@ from PIL import Image
 import qcompile
 from qcompile import ir
 from qcompile.data.boxes import COUNTED, CROWD, DIFFICULT
-from qcompile.detection import Detector
-from qcompile.detection.precision import average_precision
 from qcompile.models.retinanet import retinanet18
+from qcompile.tasks.detection import Detector
+from qcompile.tasks.detection.precision import average_precision
 from qcompile.training import Recipe, train
 from qcompile.training.focal import DetectionLoss
 from support import require_target, voc_annotation, voc_folder

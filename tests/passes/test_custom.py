@@ -10,9 +10,9 @@ from torch import nn
 
 import qcompile
 from qcompile import QCompileError, ir
+from qcompile.api.runs import Run
 from qcompile.ir import ops
 from qcompile.passes import LoweringPass, PassError
-from qcompile.runs import Run
 from support import REPOSITORY, op_names, prepared
 
 EXAMPLES = REPOSITORY / "examples"

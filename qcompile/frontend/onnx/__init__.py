@@ -1,6 +1,5 @@
-"""ONNX and QONNX files, in and out."""
+"""Reads ONNX and QONNX files into the IR."""
 
-from qcompile.frontend.onnx.exporter import export_onnx
 from qcompile.frontend.onnx.importer import import_onnx
 
-__all__ = ["export_onnx", "import_onnx"]
+__all__ = ["import_onnx"]

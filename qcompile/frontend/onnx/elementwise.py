@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from onnx import TensorProto
 
-from qcompile.frontend.converters import arithmetic
 from qcompile.frontend.onnx.tensors import (
     Call,
     Coded,
@@ -19,7 +18,8 @@ from qcompile.frontend.onnx.tensors import (
     real,
     varies,
 )
-from qcompile.frontend.value import Value, supported
+from qcompile.frontend.torch.converters import arithmetic
+from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir import Node, ops
 
 _UNARY: dict[str, Callable[[Value], Value | Node]] = {

@@ -23,7 +23,7 @@ from qcompile.frontend.onnx.tensors import (
     real,
     varies,
 )
-from qcompile.frontend.value import Value, supported
+from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir.types import MOST_VALUES
 from qcompile.ir.verifier import MOST_NODES
 

@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from qcompile.frontend.converters import pooling
-from qcompile.frontend.geometry import per_axis
 from qcompile.frontend.onnx.tensors import (
     Call,
     Coded,
@@ -17,7 +15,9 @@ from qcompile.frontend.onnx.tensors import (
     moved,
     real,
 )
-from qcompile.frontend.value import Value, supported
+from qcompile.frontend.torch.converters import pooling
+from qcompile.frontend.torch.geometry import per_axis
+from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir import Array, Codebook, Node, Window, ops
 from qcompile.ir.window import NO_PADDING
 

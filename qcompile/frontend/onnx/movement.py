@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 
 from qcompile.errors import look_up
-from qcompile.frontend.converters import movement
 from qcompile.frontend.onnx.tensors import Call, Operand, constant, converts, moved, real
-from qcompile.frontend.value import Value, supported
+from qcompile.frontend.torch.converters import movement
+from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir import Array
 
 REARRANGEMENTS = {

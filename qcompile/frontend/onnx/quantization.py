@@ -17,7 +17,7 @@ from qcompile.frontend.onnx.tensors import (
     real,
     varies,
 )
-from qcompile.frontend.value import Value, supported
+from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir import Array, ops
 from qcompile.ir.cuts import float_cuts
 from qcompile.ir.types import MAX_LEVELS

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from qcompile.frontend.value import Value, supported
+from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir import Array, ops
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -9,8 +9,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from qcompile.errors import QCompileError
-from qcompile.frontend.freezer import eval_mode
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.freezer import eval_mode
+from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, Method, Site, Training
 from qcompile.methods.cibcnn.graphs import random_graph
 from qcompile.methods.cibcnn.miner import LayerView, Miner, Rules

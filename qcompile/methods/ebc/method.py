@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from qcompile.frontend.network import Network
+from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, QuantizingMethod, Training
 from qcompile.methods.ebc.actor_critic import ACTION, ActorCritic
 from qcompile.methods.statistics import (

@@ -20,7 +20,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves
 
 from qcompile.errors import QCompileError
-from qcompile.frontend.network import WEIGHTED
+from qcompile.frontend.torch.network import WEIGHTED
 
 _KEPT_WHOLE = (*WEIGHTED, nn.BatchNorm1d, nn.BatchNorm2d, nn.PReLU)
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))

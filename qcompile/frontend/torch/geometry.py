@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qcompile.frontend.value import Value, supported
+from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir import Array, Codebook, Node, Window, ops
 from qcompile.ir.window import NO_PADDING, Padding
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from qcompile import specs
+from qcompile.common import specs
 from qcompile.errors import QCompileError
-from qcompile.frontend.freezer import freeze
-from qcompile.frontend.network import Network, module_path, op_name
-from qcompile.frontend.precision import full_precision
-from qcompile.frontend.trace import trace
+from qcompile.frontend.torch.freezer import freeze
+from qcompile.frontend.torch.network import Network, module_path, op_name
+from qcompile.frontend.torch.precision import full_precision
+from qcompile.frontend.torch.trace import trace
 from qcompile.methods import METHODS, Method
 from qcompile.methods.claims import assign_claims, select
 from qcompile.passes import Pass, arrange, run_passes

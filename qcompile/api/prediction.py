@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from qcompile.common.files import staged
 from qcompile.data import Preprocess
 from qcompile.data.images import read_image
-from qcompile.detection.photos import draw_boxes, find_in_photo
 from qcompile.errors import QCompileError
-from qcompile.files import staged
 from qcompile.ir import Array
+from qcompile.tasks.detection.photos import draw_boxes, find_in_photo
 
 CLASSES_SHOWN = 3
 

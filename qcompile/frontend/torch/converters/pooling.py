@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from qcompile.frontend.geometry import per_axis
-from qcompile.frontend.value import Value, converts, supported
+from qcompile.frontend.torch.geometry import per_axis
+from qcompile.frontend.torch.value import Value, converts, supported
 from qcompile.ir import Node, Window, ops
 from qcompile.ir.window import NO_PADDING
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qcompile.frontend.value import Value, converts, supported, to_array
+from qcompile.frontend.torch.value import Value, converts, supported, to_array
 from qcompile.ir import Array, Node, Op, ops
 from qcompile.ir.types import to_channels_last
 

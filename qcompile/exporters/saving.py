@@ -9,11 +9,11 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
 from qcompile import ir
+from qcompile.common.files import staged
 from qcompile.errors import QCompileError, look_up
-from qcompile.files import staged
+from qcompile.exporters.onnx_writer import Writer
+from qcompile.exporters.qonnx_writer import QonnxWriter
 from qcompile.frontend.onnx.importer import METADATA_KEY
-from qcompile.frontend.onnx.qonnx_writer import QonnxWriter
-from qcompile.frontend.onnx.writer import Writer
 
 OPSET, IR_VERSION, PRODUCER = 13, 8, "qcompile"
 WRITERS = {"onnx": Writer, "qonnx": QonnxWriter}

@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 from qcompile import ir
 from qcompile.errors import QCompileError
-from qcompile.frontend.converters.movement import REARRANGEMENTS, rearrange
-from qcompile.frontend.network import called_module, located, module_path, op_name
-from qcompile.frontend.precision import full_precision
-from qcompile.frontend.trace import trace
-from qcompile.frontend.value import CONVERTERS, Value, supported
+from qcompile.frontend.torch.converters.movement import REARRANGEMENTS, rearrange
+from qcompile.frontend.torch.network import called_module, located, module_path, op_name
+from qcompile.frontend.torch.precision import full_precision
+from qcompile.frontend.torch.trace import trace
+from qcompile.frontend.torch.value import CONVERTERS, Value, supported
 from qcompile.ir.graph import ancestors
 
 BATCH = 2

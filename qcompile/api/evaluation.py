@@ -8,10 +8,10 @@ import numpy as np
 
 from qcompile.data import Data, Preprocess, Split, load_data
 from qcompile.data.boxes import LABEL
-from qcompile.detection import Detector
-from qcompile.detection.precision import average_precision
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
+from qcompile.tasks.detection import Detector
+from qcompile.tasks.detection.precision import average_precision
 
 Predict = Callable[[Array], Any]
 VALUES_PER_BATCH = 200_000

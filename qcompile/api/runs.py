@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from qcompile import ir
+from qcompile.common.files import staged
 from qcompile.errors import QCompileError, check_format
-from qcompile.files import staged
 from qcompile.ir.storage import STRUCTURE
 
 FORMAT_VERSION = 1

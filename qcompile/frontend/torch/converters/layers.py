@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from qcompile.frontend.geometry import Geometry
-from qcompile.frontend.hoisting import ModeFollower, layer_arguments, layer_from_call
-from qcompile.frontend.network import WEIGHTED
-from qcompile.frontend.value import Value, converts, supported, to_array
+from qcompile.frontend.torch.geometry import Geometry
+from qcompile.frontend.torch.hoisting import ModeFollower, layer_arguments, layer_from_call
+from qcompile.frontend.torch.network import WEIGHTED
+from qcompile.frontend.torch.value import Value, converts, supported, to_array
 from qcompile.ir import Node, ops
 
 

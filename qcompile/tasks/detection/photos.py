@@ -6,12 +6,12 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
+from qcompile.common.files import staged
 from qcompile.data import Preprocess
 from qcompile.data.images import letterbox, open_image
-from qcompile.detection.detector import Detector
 from qcompile.errors import QCompileError
-from qcompile.files import staged
 from qcompile.ir import Array
+from qcompile.tasks.detection.detector import Detector
 
 _COLOURS = ("#e6194b", "#0082c8", "#2e9e44", "#f58231", "#911eb4", "#008080", "#aa6e28", "#d12fc9")
 

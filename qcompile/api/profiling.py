@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from qcompile.api.execution import Runner
 from qcompile.codegen.peaks import measure_peaks
 from qcompile.codegen.targets import Target
-from qcompile.execution import Runner
 
 
 def profile(build: Path, threads: int = 1, seconds: float = 2) -> dict[str, Any]:

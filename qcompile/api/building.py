@@ -12,8 +12,8 @@ from qcompile.codegen.microkernels import estimate
 from qcompile.codegen.program import plan_program
 from qcompile.codegen.targets import Target, find_target
 from qcompile.codegen.tuning import Tunings
+from qcompile.common.files import staged
 from qcompile.errors import QCompileError
-from qcompile.files import staged
 from qcompile.passes import LoweringPass, Pass, arrange, run_passes
 from qcompile.passes.checking import ResultChecker
 from qcompile.passes.lowering import pipeline

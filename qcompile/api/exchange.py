@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from qcompile import ir
-from qcompile.frontend.onnx import export_onnx, import_onnx
+from qcompile.exporters import export_onnx
+from qcompile.frontend.onnx import import_onnx
 from qcompile.passes import run_passes
 from qcompile.passes.lowering import FoldBatchNorm, simplifications
 

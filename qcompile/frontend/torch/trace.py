@@ -11,10 +11,10 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves
 
 from qcompile.errors import QCompileError
-from qcompile.frontend.hoisting import hoist_modules
-from qcompile.frontend.network import Network, located
-from qcompile.frontend.precision import full_precision
-from qcompile.frontend.tracer import ModeFlag, Tracer, user_line
+from qcompile.frontend.torch.hoisting import hoist_modules
+from qcompile.frontend.torch.network import Network, located
+from qcompile.frontend.torch.precision import full_precision
+from qcompile.frontend.torch.tracer import ModeFlag, Tracer, user_line
 
 
 @torch.no_grad()

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qcompile.frontend.geometry import pad_by_copying, paired_padding
-from qcompile.frontend.value import Value, converts, supported
+from qcompile.frontend.torch.geometry import pad_by_copying, paired_padding
+from qcompile.frontend.torch.value import Value, converts, supported
 from qcompile.ir import Array, Node, ops
 from qcompile.ir.types import to_channels_last
 

@@ -12,6 +12,8 @@ from itertools import count
 from pathlib import Path
 
 from qcompile import ir
+from qcompile.api.execution import Runner
+from qcompile.api.verification import verify
 from qcompile.codegen.emit import emit
 from qcompile.codegen.kernels.tiling import candidates
 from qcompile.codegen.program import Program, plan_program
@@ -19,8 +21,6 @@ from qcompile.codegen.steps import plan_steps
 from qcompile.codegen.targets import Target, runs_here
 from qcompile.codegen.tuning import Tunings, workload
 from qcompile.errors import QCompileError
-from qcompile.execution import Runner
-from qcompile.verification import verify
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from qcompile.errors import QCompileError
-from qcompile.frontend.onnx.writer import Writer, by_channel
+from qcompile.exporters.onnx_writer import Writer, by_channel
 from qcompile.ir import Codebook, Node, ops
 from qcompile.ir.types import index_bits
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from qcompile.frontend.network import Network, free_path, op_name
-from qcompile.frontend.tracer import FOLLOWS_MODE
+from qcompile.frontend.torch.network import Network, free_path, op_name
+from qcompile.frontend.torch.tracer import FOLLOWS_MODE
 
 _CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 

@@ -1,0 +1,1 @@
+"""Helpers that every layer may use: safe writing, and reading `name:option=value` specs."""

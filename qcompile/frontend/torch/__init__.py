@@ -1,0 +1,1 @@
+"""Traces a PyTorch model, and freezes the traced network into the IR."""

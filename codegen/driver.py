@@ -6,12 +6,12 @@ from math import prod
 
 import numpy as np
 
+from qcompile.codegen.interface import PyramidLevel
 from qcompile.codegen.layout import round_up
 from qcompile.codegen.memory import ALIGNMENT
 from qcompile.codegen.operands import Buffer, Operand, Port, Table, Weights
 from qcompile.codegen.program import Call, Program
-from qcompile.ir import Codebook, Graph
-from qcompile.tasks.detection import Detector
+from qcompile.ir import Codebook
 
 CONSTANTS_FILE = "constants.bin"
 
@@ -149,7 +149,7 @@ class Driver:
         yield _array("qc_tensor inputs", map(_tensor, graph.input_shapes))
         yield _array("qc_tensor outputs", map(_tensor, graph.output_shapes))
         yield _array("char *const features", [*map(_string, target.features), "NULL"])
-        classes, levels = graph.metadata.get("classes", ()), list(_levels(graph))
+        classes, levels = program.interface.classes, list(map(_level, program.interface.pyramid))
         yield _array("char *const class_names", [*map(_string, classes), "NULL"])
         yield _array("qc_level levels", levels or ["{0}"])
         model = _initializer(
@@ -178,12 +178,9 @@ class Driver:
         yield f"\nQC_API const qc_model *qc_get_{self._name}(void) {{ return &model; }}"
 
 
-def _levels(graph: Graph) -> Iterable[str]:
-    if not (detector := Detector.stored_in(graph.metadata)):
-        return
-    detector.check(graph.input_shapes, graph.output_shapes)
-    for stride, sizes in zip(detector.strides, detector.sizes, strict=True):
-        yield _initializer(stride=int(stride), anchors=len(sizes), sizes=_floats(np.ravel(sizes)))
+def _level(level: PyramidLevel) -> str:
+    sizes = level.anchor_sizes
+    return _initializer(stride=int(level.stride), anchors=len(sizes), sizes=_floats(sizes.ravel()))
 
 
 def _string(text: object) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
 
+from qcompile.codegen.interface import Interface
 from qcompile.codegen.kernels import write_kernel
 from qcompile.codegen.kernels.pixelwise import ingest_pixels
 from qcompile.codegen.kernels.tiling import Tiling, candidates, visits_once
@@ -18,16 +18,14 @@ from qcompile.codegen.operands import Buffer, Operand, Scratch
 from qcompile.codegen.steps import Step, plan_steps
 from qcompile.codegen.targets import Target
 from qcompile.codegen.tir import Builder
-from qcompile.data import Preprocess
 from qcompile.errors import QCompileError
-from qcompile.ir import Array, Graph
+from qcompile.ir import Graph
 
 WORK_PER_THREAD = 8_000
 """Vector instructions, a microsecond or two: less is done before another thread could start."""
 MOST_BYTES = 2**31 - 1
 """Kernels index with 32 bits."""
 BYTES_PER_INSTRUCTION, MOST_SAMPLES_AT_ONCE = 0.5, 8
-MOST_IMAGE_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -65,6 +63,7 @@ class Call:
 class Program:
     graph: Graph
     target: Target
+    interface: Interface
     calls: list[Call]
     pixel_call: Call | None  # what replaces the first call when the input is an image's bytes
     functions: list[Any]
@@ -87,8 +86,12 @@ class Program:
 
 
 def plan_program(
-    graph: Graph, target: Target, tuned: Callable[[Step], Tiling | None] = lambda step: None
+    graph: Graph,
+    target: Target,
+    tuned: Callable[[Step], Tiling | None] = lambda step: None,
+    interface: Interface | None = None,
 ) -> Program:
+    interface = interface or Interface()
     steps = plan_steps(graph, target)
     tilings = {step: tuned(step) or candidates(step)[0] for step in steps if step.microkernel}
     write_in_place(steps, [step for step in tilings if visits_once(step, tilings[step])])
@@ -104,19 +107,10 @@ def plan_program(
         return Call(step, function, tuple(k.pointers), k.task_count, k.tasks_per_turn)
 
     calls, pixel_call = [call(step, write_kernel(step, tilings.get(step))) for step in steps], None
-    if (values := _pixel_values(graph)) is not None and steps[0].head is graph.inputs[0]:
+    if (values := interface.pixel_values) is not None and steps[0].head is graph.inputs[0]:
         ingest_pixels(k := Builder(), steps[0], values)
         pixel_call = call(steps[0], k)
-    return Program(graph, target, calls, pixel_call, functions.all, offsets, arena_bytes)
-
-
-def _pixel_values(graph: Graph) -> Array | None:
-    """If the model takes one image, the input that each channel's every byte stands for."""
-    shape, *others = graph.input_shapes
-    if others or len(shape) != 3 or shape[0] > MOST_IMAGE_CHANNELS:
-        return None
-    scaled = np.arange(256, dtype=np.float32) / np.float32(255)
-    return Preprocess.stored_in(graph.metadata)(np.tile(scaled, (1, shape[0], 1)))[0]
+    return Program(graph, target, interface, calls, pixel_call, functions.all, offsets, arena_bytes)
 
 
 class _Distinct:

@@ -128,7 +128,10 @@ class Module:
     def run_pixels(self, images: Any) -> Any:
         """The same from uint8 images [N, height, width, channels], normalised as in training."""
         if not self.manifest["takes_pixels"]:
-            raise ModuleError("this model's input is not one image")
+            raise ModuleError(
+                "this model's input is not one image with known preprocessing; "
+                "if it is an image, build it again with --mean and --std, or mean= and std="
+            )
         array, (channels, height, width) = np.ascontiguousarray(images), self.input_shapes[0]
         if array.dtype != np.uint8 or array.shape[1:] != (height, width, channels):
             raise ModuleError(

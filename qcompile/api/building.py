@@ -6,18 +6,25 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from qcompile import ir
 from qcompile.codegen.emit import emit
+from qcompile.codegen.interface import Interface, PyramidLevel
 from qcompile.codegen.microkernels import estimate
 from qcompile.codegen.program import plan_program
 from qcompile.codegen.targets import Target, find_target
 from qcompile.codegen.tuning import Tunings
 from qcompile.common.files import staged
+from qcompile.data import Preprocess
 from qcompile.errors import QCompileError
 from qcompile.passes import LoweringPass, Pass, arrange, run_passes
 from qcompile.passes.checking import ResultChecker
 from qcompile.passes.lowering import pipeline
 from qcompile.runtime.loader import MANIFEST
+from qcompile.tasks.detection import Detector
+
+MOST_IMAGE_CHANNELS = 4
 
 
 def build(
@@ -48,7 +55,9 @@ def build(
     lowered = lower(graph, cpu, passes, dump_ir, check_passes)
     earlier = _files_of_earlier_build(folder)
     with staged(folder) as draft:
-        emit(plan_program(lowered, cpu, tunings or Tunings()), draft, name, static)
+        emit(
+            plan_program(lowered, cpu, tunings or Tunings(), _interface(graph)), draft, name, static
+        )
         written = {file.name for file in draft.iterdir()}
         if clashes := sorted(file for file in written - earlier if (folder / file).exists()):
             raise QCompileError(
@@ -83,6 +92,23 @@ def lower(
             Path(dump_ir).mkdir(parents=True, exist_ok=True)
             for number, (name, stage) in enumerate(stages):
                 (Path(dump_ir) / f"{number:02}-{name}.ir").write_text(f"{stage}\n", "utf-8")
+
+
+def _interface(graph: ir.Graph) -> Interface:
+    pyramid: tuple[PyramidLevel, ...] = ()
+    if detector := Detector.stored_in(graph.metadata):
+        detector.check(graph.input_shapes, graph.output_shapes)
+        pyramid = tuple(map(PyramidLevel, detector.strides, map(np.array, detector.sizes)))
+    return Interface(_pixel_values(graph), tuple(graph.metadata.get("classes", ())), pyramid)
+
+
+def _pixel_values(graph: ir.Graph) -> ir.Array | None:
+    """If the model takes one image, the input that each channel's every byte stands for."""
+    shape, *others = graph.input_shapes
+    if others or len(shape) != 3 or shape[0] > MOST_IMAGE_CHANNELS:
+        return None
+    scaled = np.arange(256, dtype=np.float32) / np.float32(255)
+    return Preprocess.stored_in(graph.metadata)(np.tile(scaled, (1, shape[0], 1)))[0]
 
 
 def _files_of_earlier_build(folder: Path) -> set[str]:

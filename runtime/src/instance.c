@@ -156,7 +156,8 @@ static qc_status run_batch(qc_instance *instance, const float *const *floats, co
     return qc_fail(QC_BAD_ARGUMENT, "qc_run was given a null pointer");
   const qc_model *model = instance->model;
   if (pixels && !model->pixel_step)
-    return qc_fail(QC_BAD_ARGUMENT, "this model's input is not one image");
+    return qc_fail(QC_BAD_ARGUMENT, "this model's input is not one image with known preprocessing; "
+                   "if it is an image, build it again with --mean and --std");
   for (int i = 0; floats && i < model->input_count; i++)
     if (!floats[i]) return qc_fail(QC_BAD_ARGUMENT, "input %d is null", i);
   for (int i = 0; i < model->output_count; i++)

@@ -1,0 +1,22 @@
+"""What a build's C API knows about its model, beyond the arithmetic."""
+
+from dataclasses import dataclass
+
+from qcompile.ir import Array
+
+
+@dataclass(frozen=True)
+class PyramidLevel:
+    """One of a detector's output resolutions."""
+
+    stride: int
+    anchor_sizes: Array  # [anchors, 2]: each anchor's width and height
+
+
+@dataclass(frozen=True, eq=False)
+class Interface:
+    pixel_values: Array | None = None
+    """[channels, 256]: the input that each byte of an image stands for. Without it, the build
+    refuses raw pixels."""
+    classes: tuple[str, ...] = ()
+    pyramid: tuple[PyramidLevel, ...] = ()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qcompile.common import specs
 from qcompile.errors import QCompileError
-from qcompile.frontend.torch.freezer import freeze
+from qcompile.frontend.torch.freezer import to_graph
 from qcompile.frontend.torch.network import Network, module_path, op_name
 from qcompile.frontend.torch.precision import full_precision
 from qcompile.frontend.torch.trace import trace
@@ -58,7 +58,7 @@ def prepare(
         calibrate(net, [tuple(examples)])
         for quantizer in quantizers:
             quantizer.seen.zero_()  # the example may be noise, so real data starts afresh
-    freeze(net)  # what cannot be compiled should fail now, not after training
+    to_graph(net)  # what cannot be compiled should fail now, not after training
     if any(each.needs_loop for each in methods):
         net.register_forward_pre_hook(_warn_outside_a_loop)
     return net.train(model.training)
@@ -103,6 +103,8 @@ def _as_examples(example: Tensor | Sequence[Tensor]) -> list[Tensor]:
             raise QCompileError(
                 f"an example must be a float32 batch, not {x.dtype} of shape {tuple(x.shape)}"
             )
+        if not len(x) or not x.isfinite().all():
+            raise QCompileError("an example must hold at least one sample, and no NaN or infinity")
     return examples
 
 

@@ -52,6 +52,11 @@ class ActivationQuantizer(nn.Module):
     def observe(self, x: Tensor) -> None:
         """Learn from a training or calibration batch; `seen` counts the earlier ones."""
 
+    @property
+    def needs_data(self) -> bool:
+        """True if it overrides `observe`, and so must be trained or calibrated before freezing."""
+        return type(self).observe is not ActivationQuantizer.observe
+
     def forward(self, x: Tensor) -> Quantized:
         if self.training or self.calibrating:
             with torch.no_grad(), torch.autocast(x.device.type, enabled=False):

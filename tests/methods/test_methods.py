@@ -17,7 +17,7 @@ from support import built, frozen, method_spec, op_names, prepared, tiny_recipe
 
 def widths(method, skip=None, model=None, shape=(4,)):
     model = model or nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
-    graph = qcompile.freeze(qcompile.prepare(model, torch.randn(2, *shape), method, skip))
+    graph = qcompile.freeze(prepared(model, torch.randn(2, *shape), method, skip))
     return " ".join(
         f"w{x['weight_bits']}a{x['activation_bits']}" for x in summarize(graph)["layers"]
     )
@@ -43,9 +43,15 @@ def test_every_method_trains_in_mixed_precision(name):
 
 def test_a_callers_autocast_does_not_change_the_graph():
     model, x = cnn((1, 8, 8), 10), torch.randn(2, 1, 8, 8)
+
+    def calibrated_graph():
+        net = qcompile.prepare(model, x, "qil")
+        qcompile.calibrate(net, x)
+        return qcompile.freeze(net)
+
     with torch.autocast("cpu", torch.bfloat16):
-        inside = qcompile.freeze(qcompile.prepare(model, x, "qil"))
-    outside = qcompile.freeze(qcompile.prepare(model, x, "qil"))
+        inside = calibrated_graph()
+    outside = calibrated_graph()
     assert (inside(x.numpy()) == outside(x.numpy())).all()
 
 

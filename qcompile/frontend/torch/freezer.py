@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import torch
@@ -14,7 +13,15 @@ from torch.utils._pytree import tree_leaves
 from qcompile import ir
 from qcompile.errors import QCompileError
 from qcompile.frontend.torch.converters.movement import REARRANGEMENTS, rearrange
-from qcompile.frontend.torch.network import called_module, located, module_path, op_name
+from qcompile.frontend.torch.network import (
+    Network,
+    called_module,
+    device_of,
+    input_shapes,
+    located,
+    module_path,
+    op_name,
+)
 from qcompile.frontend.torch.precision import full_precision
 from qcompile.frontend.torch.trace import trace
 from qcompile.frontend.torch.value import CONVERTERS, Value, supported
@@ -25,19 +32,20 @@ BATCH = 2
 
 
 @full_precision()
-def freeze(net: nn.Module) -> ir.Graph:
-    """What a prepared network computes in eval mode, as a graph that no longer needs PyTorch."""
-    if not isinstance(net, fx.GraphModule) or "input_shapes" not in net.meta:
-        raise QCompileError("freeze takes the network that qcompile.prepare returned")
-    shapes = net.meta["input_shapes"]
+def to_graph(net: nn.Module) -> ir.Graph:
+    """The network's eval mode in the IR, without the checks that `qcompile.freeze` adds."""
+    shapes = input_shapes(net)
+    assert isinstance(net, Network)
     inputs = [Value(ir.ops.Input(shape)(), shape) for shape in shapes]
     with eval_mode(net), torch.no_grad():
-        device = next(chain(net.parameters(), net.buffers()), torch.zeros(0)).device
-        samples = [torch.zeros(BATCH, *shape, device=device) for shape in shapes]
+        samples = [torch.zeros(BATCH, *shape, device=device_of(net)) for shape in shapes]
         outputs = _Freezer(net, inputs).convert(samples)
     nodes = [value.node for value in inputs], [value.node for value in outputs]
     graph = ir.Graph.of(*nodes, [value.shape for value in outputs])
     return replace(graph, metadata=net.meta["metadata"])
+
+
+freeze = to_graph
 
 
 @contextmanager

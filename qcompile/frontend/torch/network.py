@@ -1,8 +1,10 @@
 """The traced model, and questions that passes ask of its nodes."""
 
 import copy
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from qcompile.errors import QCompileError
@@ -23,6 +25,19 @@ class Network(fx.GraphModule):
             duplicate.add_module(name, copy.deepcopy(child, memo))
         duplicate.training = self.training
         return duplicate
+
+
+def input_shapes(net: nn.Module) -> list[tuple[int, ...]]:
+    """The shape of one sample of each of a prepared network's inputs."""
+    if not isinstance(net, Network):
+        raise QCompileError(
+            f"expected the network that qcompile.prepare returned, not {type(net).__name__}"
+        )
+    return net.meta["input_shapes"]
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next(chain(module.parameters(), module.buffers()), torch.zeros(0)).device
 
 
 def called_module(node: fx.Node) -> nn.Module | None:

@@ -1,30 +1,23 @@
 """`build`: from a frozen graph to a folder that a device can run."""
 
-import json
 import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from qcompile import ir
+from qcompile.api.metadata import interface_of, with_metadata
+from qcompile.api.placement import placed_build
 from qcompile.codegen.emit import emit
-from qcompile.codegen.interface import Interface, PyramidLevel
 from qcompile.codegen.microkernels import estimate
 from qcompile.codegen.program import plan_program
 from qcompile.codegen.targets import Target, find_target
 from qcompile.codegen.tuning import Tunings
-from qcompile.common.files import staged
-from qcompile.data import Preprocess
+from qcompile.data.preprocess import Statistic
 from qcompile.errors import QCompileError
 from qcompile.passes import LoweringPass, Pass, arrange, run_passes
 from qcompile.passes.checking import ResultChecker
 from qcompile.passes.lowering import pipeline
-from qcompile.runtime.loader import MANIFEST
-from qcompile.tasks.detection import Detector
-
-MOST_IMAGE_CHANNELS = 4
 
 
 def build(
@@ -33,6 +26,9 @@ def build(
     out: str | Path = "build/model",
     passes: Sequence[LoweringPass] = (),
     *,
+    mean: Statistic | None = None,
+    std: Statistic | None = None,
+    classes: Sequence[str] | None = None,
     dump_ir: str | Path | None = None,
     check_passes: bool = False,
     name: str = "model",
@@ -40,6 +36,10 @@ def build(
     tunings: Tunings | None = None,
 ) -> Path:
     """Compile `graph` into the folder `out`, which is returned.
+
+    `mean` and `std` say how pixels in [0, 1] become the model's input, and `classes` names its
+    outputs. A graph from `train` has all three. A build that does not know its preprocessing
+    takes ready floats only, and refuses photos and raw pixels.
 
     `dump_ir` is a folder for the IR after each pass, and `check_passes` stops at the first that
     changes the result. `name` is in the C function that gives the model: `qc_get_NAME`. With
@@ -50,21 +50,11 @@ def build(
     if not re.fullmatch(r"[A-Za-z0-9_]+", name):
         raise QCompileError(f"a model's name may hold letters, digits and _ only, not {name!r}")
     cpu, folder = target if isinstance(target, Target) else find_target(target), Path(out)
-    if folder.is_file():
-        raise QCompileError(f"{folder} is a file; choose another --out")
-    lowered = lower(graph, cpu, passes, dump_ir, check_passes)
-    earlier = _files_of_earlier_build(folder)
-    with staged(folder) as draft:
-        emit(
-            plan_program(lowered, cpu, tunings or Tunings(), _interface(graph)), draft, name, static
-        )
-        written = {file.name for file in draft.iterdir()}
-        if clashes := sorted(file for file in written - earlier if (folder / file).exists()):
-            raise QCompileError(
-                f"building in {folder} would overwrite {', '.join(clashes)}, which no build wrote"
-            )
-    for file in earlier - written:
-        (folder / file).unlink()
+    graph = with_metadata(graph, mean, std, classes)
+    interface = interface_of(graph)
+    with placed_build(folder) as draft:
+        lowered = lower(graph, cpu, passes, dump_ir, check_passes)
+        emit(plan_program(lowered, cpu, tunings or Tunings(), interface), draft, name, static)
     return folder
 
 
@@ -92,30 +82,3 @@ def lower(
             Path(dump_ir).mkdir(parents=True, exist_ok=True)
             for number, (name, stage) in enumerate(stages):
                 (Path(dump_ir) / f"{number:02}-{name}.ir").write_text(f"{stage}\n", "utf-8")
-
-
-def _interface(graph: ir.Graph) -> Interface:
-    pyramid: tuple[PyramidLevel, ...] = ()
-    if detector := Detector.stored_in(graph.metadata):
-        detector.check(graph.input_shapes, graph.output_shapes)
-        pyramid = tuple(map(PyramidLevel, detector.strides, map(np.array, detector.sizes)))
-    return Interface(_pixel_values(graph), tuple(graph.metadata.get("classes", ())), pyramid)
-
-
-def _pixel_values(graph: ir.Graph) -> ir.Array | None:
-    """If the model takes one image, the input that each channel's every byte stands for."""
-    shape, *others = graph.input_shapes
-    if others or len(shape) != 3 or shape[0] > MOST_IMAGE_CHANNELS:
-        return None
-    scaled = np.arange(256, dtype=np.float32) / np.float32(255)
-    return Preprocess.stored_in(graph.metadata)(np.tile(scaled, (1, shape[0], 1)))[0]
-
-
-def _files_of_earlier_build(folder: Path) -> set[str]:
-    """Only these may be replaced or removed."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        listed = {MANIFEST, *manifest["files"]} if "architecture" in manifest else set()
-    except (OSError, ValueError, LookupError, TypeError):
-        return set()
-    return listed & {file.name for file in folder.iterdir()}

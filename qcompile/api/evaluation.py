@@ -8,6 +8,7 @@ import numpy as np
 
 from qcompile.data import Data, Preprocess, Split, load_data
 from qcompile.data.boxes import LABEL
+from qcompile.data.preprocess import Statistic, with_statistics
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
 from qcompile.tasks.detection import Detector
@@ -18,16 +19,26 @@ VALUES_PER_BATCH = 200_000
 
 
 def evaluate(
-    predict: Predict, shape: tuple[int, ...], metadata: Mapping[str, Any], spec: str
+    predict: Predict,
+    shape: tuple[int, ...],
+    metadata: Mapping[str, Any],
+    spec: str,
+    mean: Statistic | None = None,
+    std: Statistic | None = None,
 ) -> dict[str, float]:
     """Metrics on the test split, for a model that takes samples of `shape`."""
-    preprocess = Preprocess.stored_in(metadata)
-    centre = preprocess.centre if "preprocess" in metadata else None
+    stored = Preprocess.stored_in(metadata)
+    centre = stored.centre if stored else 1.0
     data = load_data(spec, shape if len(shape) == 3 else None, centre)
     if shape not in (data.test.shape, (prod(data.test.shape),)):
         raise QCompileError(
             f"the model takes samples of shape {shape}; {spec} has {data.test.shape}"
         )
+    if data.is_pixels:
+        preprocess = Preprocess.required(with_statistics(metadata, mean, std))
+    else:
+        own = stored if stored and not stored.floats_are_ready else Preprocess()
+        preprocess = own.with_statistics(mean, std)
     detector = Detector.stored_in(metadata)
     check_task(detector, data)
     return score(

@@ -22,8 +22,7 @@ def read_inputs(
     """A label for each sample, and a batch for each input. Inputs take the files in turn."""
     if len(paths) % len(shapes):
         raise QCompileError(f"the model has {len(shapes)} inputs; give a file for each")
-    preprocess = Preprocess.stored_in(metadata)
-    batches = [_read(path, shapes[n % len(shapes)], preprocess) for n, path in enumerate(paths)]
+    batches = [_read(path, shapes[n % len(shapes)], metadata) for n, path in enumerate(paths)]
     labels = [
         f"{path}[{index}]" if len(batch) > 1 else str(path)
         for path, batch in list(zip(paths, batches, strict=True))[:: len(shapes)]
@@ -32,8 +31,9 @@ def read_inputs(
     return labels, [np.concatenate(batches[n :: len(shapes)]) for n in range(len(shapes))]
 
 
-def _read(path: Path, shape: tuple[int, ...], preprocess: Preprocess) -> Array:
+def _read(path: Path, shape: tuple[int, ...], metadata: Mapping[str, Any]) -> Array:
     if path.suffix.lower() != ".npy":
+        preprocess = Preprocess.required(metadata)
         return preprocess(read_image(path, shape, preprocess.centre)[None])
     try:
         array = np.load(path).astype(np.float32)
@@ -63,12 +63,16 @@ def describe(outputs: Sequence[Array], metadata: Mapping[str, Any]) -> str:
 
 
 def detect(
-    module: Any, photos: Sequence[Path], least_score: float, out: Path | None, drawing: Path | None
+    module: Any,
+    metadata: Mapping[str, Any],
+    photos: Sequence[Path],
+    least_score: float,
+    out: Path | None,
+    drawing: Path | None,
 ) -> Iterator[str]:
     """A line for each box. Those of one photo may also be saved as an array, or drawn."""
     if photos[1:] and (out or drawing):
         raise QCompileError("--out and --draw take a detector's boxes for one photo at a time")
-    metadata = module.manifest["metadata"]
     names = metadata.get("classes") or list(map(str, range(metadata["detector"]["classes"])))
     for photo in photos:
         boxes = find_in_photo(module, module.input_shapes[0], metadata, photo, least_score)

@@ -1,9 +1,9 @@
 """Options and output that several commands share."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +12,8 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
+from qcompile.common.files import read_lines
+from qcompile.errors import QCompileError
 from qcompile.runtime.loader import MANIFEST
 
 Build = Annotated[Path, Argument(metavar="BUILD", help="A folder that `qcompile build` wrote.")]
@@ -27,6 +29,10 @@ Mean = Annotated[
 Std = Annotated[
     list[float] | None, Option(min=1e-9, help="Then divides them; one, or one a channel.")
 ]
+Classes = Annotated[
+    list[str] | None,
+    Option(metavar="A,B|FILE", help="The classes' names in order, or a file with one a line."),
+]
 Threads = Annotated[int, Option(min=1, max=256)]
 
 
@@ -34,16 +40,15 @@ def is_build(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
-def with_statistics(
-    metadata: Mapping[str, Any], mean: list[float] | None, std: list[float] | None
-) -> Mapping[str, Any]:
-    from qcompile.data import Preprocess
-
-    if not (mean or std):
-        return metadata
-    stored = Preprocess.stored_in(metadata)
-    given = replace(stored, mean=tuple(mean or stored.mean), std=tuple(std or stored.std))
-    return {**metadata, "preprocess": asdict(given)}
+def read_classes(given: list[str] | None) -> list[str] | None:
+    """The names that `--classes` gave."""
+    if not given or len(given) > 1:
+        return given or None
+    if os.path.isfile(given[0]):  # noqa: PTH113 (Path raises on a long list of names)
+        return read_lines(Path(given[0]))
+    if given[0].endswith(".txt"):
+        raise QCompileError(f"there is no file of class names at {given[0]}")
+    return [name.strip() for name in given[0].split(",")]
 
 
 def print_figures(figures: Mapping[str, Any], as_json: bool) -> None:

@@ -3,7 +3,6 @@
 import json
 import logging
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,13 +10,14 @@ from typer import Argument, Option
 
 from qcompile.cli.common import (
     AsJson,
+    Classes,
     Mean,
     Passes,
     RunOrBuild,
     Std,
     is_build,
     print_table,
-    with_statistics,
+    read_classes,
 )
 from qcompile.errors import QCompileError
 from qcompile.runtime import read_manifest
@@ -57,6 +57,7 @@ def build(
     ] = None,
     mean: Mean = None,
     std: Std = None,
+    classes: Classes = None,
     out: Annotated[
         Path | None, Option(metavar="BUILD", help="By default build/RUN-TARGET.")
     ] = None,
@@ -69,8 +70,7 @@ def build(
     from qcompile.common import specs
 
     source, cpu = source or Run.latest().folder, find_target(target)
-    graph = _read_graph(source)
-    graph = replace(graph, metadata=with_statistics(graph.metadata, mean, std))
+    graph, names = _read_graph(source), read_classes(classes)
     extra = [specs.create("pass", spec, {}) for spec in passes or []]
     if tune is None:
         schedules = Tunings.load(tunings) if tunings else None
@@ -85,6 +85,9 @@ def build(
         cpu,
         out or Path("build") / f"{stem}-{target}",
         extra,
+        mean=mean,
+        std=std,
+        classes=names,
         dump_ir=dump_ir,
         check_passes=check_passes,
         name=name,

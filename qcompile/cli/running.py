@@ -16,7 +16,6 @@ from qcompile.cli.common import (
     is_build,
     print_figures,
     print_table,
-    with_statistics,
 )
 from qcompile.errors import QCompileError
 from qcompile.runtime import read_manifest
@@ -35,16 +34,19 @@ def run(
         Path | None, Option(metavar="FILE.png", help="Draw a detector's boxes on the photo.")
     ] = None,
     min_score: Annotated[float, Option(min=0.001, max=0.999, help="Of a detector's boxes.")] = 0.5,
+    mean: Mean = None,
+    std: Std = None,
     threads: Threads = 1,
 ) -> None:
     """Run a build on files, and print each sample's likeliest classes, or its boxes."""
     from qcompile.api import prediction
     from qcompile.api.execution import open_build
+    from qcompile.data.preprocess import with_statistics
 
     module = open_build(build, threads)
-    metadata = module.manifest["metadata"]
+    metadata = with_statistics(module.manifest["metadata"], mean, std)
     if "detector" in metadata and all(path.suffix.lower() != ".npy" for path in inputs):
-        for line in prediction.detect(module, inputs, min_score, out, draw):
+        for line in prediction.detect(module, metadata, inputs, min_score, out, draw):
             print(line)
         return
     if draw:
@@ -78,7 +80,7 @@ def eval(
     else:
         graph = Run(folder).graph()
         model, shapes, metadata = graph, list(graph.input_shapes), graph.metadata
-    metrics = evaluate(model, shapes[0], with_statistics(metadata, mean, std), data)
+    metrics = evaluate(model, shapes[0], metadata, data, mean, std)
     print_figures(metrics, as_json)
 
 

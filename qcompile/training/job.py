@@ -53,14 +53,15 @@ def _train(recipe: Recipe, run: Run, resume: bool, ranks: Ranks) -> None:
 
     initial = read_initial(recipe.init) if recipe.init else None
     data = _load_data(recipe, initial)
-    preprocess = _choose_preprocess(recipe, data, initial)
+    known = _choose_preprocess(recipe, data, initial)
+    preprocess = known or Preprocess()
     torch.manual_seed(recipe.seed)
     net = make_network(recipe, data.train.shape, len(data.classes), initial)
     augment = data.augment if recipe.augment is None else recipe.augment
     batches = Batches(data.train, preprocess, augment, recipe.batch_size, recipe.seed, ranks)
     trainer = Trainer(net, recipe, data, batches, run)
 
-    metadata = {"preprocess": asdict(preprocess), "classes": list(data.classes)}
+    metadata = {"preprocess": known and asdict(known), "classes": list(data.classes)}
     record = {
         "recipe": recipe.model_dump(),
         "versions": {name: version(name) for name in ("qcompile", "torch", "numpy")},
@@ -116,12 +117,18 @@ def _load_data(recipe: Recipe, initial: Initial | None) -> Data:
     return data
 
 
-def _choose_preprocess(recipe: Recipe, data: Data, initial: Initial | None) -> Preprocess:
-    inherited = initial.preprocess if initial and data.is_pixels else None
+def _choose_preprocess(recipe: Recipe, data: Data, initial: Initial | None) -> Preprocess | None:
+    """None for floats that were made ready elsewhere, by steps that we cannot know."""
+    if not data.is_pixels:
+        is_given = recipe.mean or recipe.std
+        return Preprocess().with_statistics(recipe.mean, recipe.std) if is_given else None
+    inherited = initial.preprocess if initial else None
     if inherited is None or len(inherited.mean) not in (1, data.train.shape[0]):
         inherited = Preprocess.measure(data)
-    mean, std = tuple(recipe.mean or inherited.mean), tuple(recipe.std or inherited.std)
-    return Preprocess(mean, std, data.centre)
+    preprocess = Preprocess(inherited.mean, inherited.std, data.centre, floats_are_ready=True)
+    preprocess = preprocess.with_statistics(recipe.mean, recipe.std)
+    preprocess.check_suits_pixels()
+    return preprocess
 
 
 def _check_same_recipe(run: Run, recipe: Recipe) -> None:
@@ -134,7 +141,8 @@ def _check_same_recipe(run: Run, recipe: Recipe) -> None:
 def _check_same_data(run: Run, record: dict[str, Any]) -> None:
     stored = run.record()
     same = all(stored[key] == record[key] for key in ("shape", "samples", "classes"))
-    if not same or Preprocess.stored_in(stored) != Preprocess.stored_in(record):
+    before, now = (Preprocess.stored_in(each) or Preprocess() for each in (stored, record))
+    if not same or (before.mean, before.std, before.centre) != (now.mean, now.std, now.centre):
         raise QCompileError(f"{run.folder} began with other data: {stored['recipe']['data']}")
 
 

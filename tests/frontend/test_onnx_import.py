@@ -198,7 +198,8 @@ def test_brevitas_cnns_match_brevitas(bits):
 @pytest.mark.parametrize(("name", "accuracy"), [("TFC_1W1A", 0.9296), ("TFC_2W2A", 0.9660)])
 def test_the_qonnx_zoo_perceptrons(cli, real_data, name, accuracy, target):
     require_target(target)
-    cli("build", real_data / "qonnx" / f"{name}.onnx", "--target", target, "--out", "build")
+    source = real_data / "qonnx" / f"{name}.onnx"
+    cli("build", source, "--target", target, "--mean=0", "--std=1", "--out", "build")
     layers = json.loads(cli("inspect", "build", "--json"))["layers"]
     assert len(layers) == 4 and "float" not in [layer["kernel"] for layer in layers]
     scores = json.loads(cli("eval", "build", "--data", real_data / "mnist", "--json"))

@@ -29,7 +29,7 @@ def find_in_photo(
     with open_image(path) as image:
         pixels, scale, _ = letterbox(image, shape)
         frame = image.width * scale[0], image.height * scale[1]
-    outputs = predict(Preprocess.stored_in(metadata)(pixels[None]))
+    outputs = predict(Preprocess.required(metadata)(pixels[None]))
     boxes = detector.boxes([output[0] for output in outputs], frame, least_score)
     boxes[:, :4] /= scale
     return boxes

@@ -26,7 +26,7 @@ Positive = Annotated[float, Field(gt=0)]
 
 
 class ADMM(QuantizingMethod):
-    """Real weights trained towards a discrete copy, which is projected anew in each round."""
+    """Trains real weights towards a quantized copy, which each round recomputes from them."""
 
     needs_loop = True
 
@@ -35,8 +35,8 @@ class ADMM(QuantizingMethod):
     final_rho: Positive = 30.0
     every: Annotated[int, Field(ge=0)] = 0  # steps in a round; 0 divides the run into ROUNDS
     until: Annotated[float, Field(gt=0, le=1)] = 0.8  # the share of the run that has rounds
-    # The predictor's step over the corrector's. A whole step all but fits the batch, and leaves
-    # the corrector nothing to learn from.
+    # The size of the extragradient's trial step, as a share of the real step. A full-size trial
+    # nearly fits the batch, so the gradient measured after it would be close to zero.
     prediction: Positive = 0.1
     batch_norm_batches: Annotated[int, Field(ge=0)] = 50
 
@@ -58,7 +58,7 @@ class ADMM(QuantizingMethod):
         return self.extragradient
 
     def extragradient(self, optimizer: optim.Optimizer, closure: Closure) -> Tensor:
-        """Step from where the parameters are, by the gradient at where a step would take them."""
+        """Take a trial step, measure the gradient there, and apply it at the starting point."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         loss = closure()
         start = [parameter.detach().clone() for parameter in parameters]
@@ -77,7 +77,7 @@ class ADMM(QuantizingMethod):
 
     @torch.no_grad()
     def after_step(self, training: Training) -> None:
-        # As the learning rate dies the weights stop following, and further rounds would flail.
+        # Late in a run the learning rate is too low for the weights to follow another round.
         last = math.ceil(self.until * training.steps)
         every = self.every or max(1, training.steps // ROUNDS)
         if training.step > last or (training.step % every and training.step < last):

@@ -1,4 +1,4 @@
-"""What reinforcement-learning agents share."""
+"""The base class of the reinforcement-learning agents."""
 
 from typing import Any
 
@@ -9,15 +9,15 @@ from torch import nn
 class Agent:
     """Networks with an optimizer and a random stream of their own.
 
-    It is no module, so the model's optimizer never sees its parameters, and it stays on the CPU.
-    A method saves it through `get_extra_state`.
+    It is not an `nn.Module`, so the model's optimizer never sees its parameters, and it stays on
+    the CPU. A method saves it through `get_extra_state`.
     """
 
     def __init__(self, lr: float, **networks: nn.Module) -> None:
         self.networks = nn.ModuleDict(networks)
         self.optimizer = torch.optim.Adam(self.networks.parameters(), lr, fused=True)
         self.random = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
-        self.memory: dict[str, torch.Tensor] = {}  # what it carries from one round to the next
+        self.memory: dict[str, torch.Tensor] = {}  # state kept from one round to the next
 
     def descend(self, loss: torch.Tensor, network: str) -> None:
         self.optimizer.zero_grad()

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from qcompile.common.integers import ceil_div
 from qcompile.frontend.torch.network import Network, called_module
 from qcompile.ir.types import channels_last_shape
 from qcompile.methods.base import Claims, Method, Training
@@ -32,7 +33,7 @@ def _size(shape: Shape) -> tuple[int, int]:
 
 
 def _as_image(x: Tensor) -> Tensor:
-    """So that vectors and sequences take the same layers as images."""
+    """Reshape a batch of vectors or sequences to images, so that the same layers fit all."""
     return x.reshape(*x.shape[:2], *_size(x.shape[1:]))
 
 
@@ -45,17 +46,18 @@ def _adaptor(
 
 
 def _transition(before: Shape, after: Shape) -> nn.Module:
+    """A module that turns a feature map of one shape into one of another."""
     if before == after:
         return nn.Identity()
-    rows, columns = (-(-a // b) for a, b in zip(_size(before), _size(after), strict=True))
-    strided = -(-_size(before)[0] // rows), -(-_size(before)[1] // columns)
+    rows, columns = map(ceil_div, _size(before), _size(after))
+    strided = ceil_div(_size(before)[0], rows), ceil_div(_size(before)[1], columns)
     if strided == _size(after) != (1, 1):
         return _adaptor(before[0], after[0], stride=(rows, columns))
     return nn.Sequential(nn.AdaptiveAvgPool2d(_size(after)), _adaptor(before[0], after[0]))
 
 
 class Readout(nn.Module):
-    """Makes a stand-in for one of the network's outputs from a feature map."""
+    """Predicts one of the network's outputs from a feature map."""
 
     def __init__(self, features: Shape, output: fx.Node) -> None:
         super().__init__()
@@ -63,7 +65,8 @@ class Readout(nn.Module):
         size = 1 if _size(self.shape) == (1, 1) else 3
         self.conv = nn.Conv2d(features[0], self.shape[0], size, padding=size // 2)
         bias = getattr(called_module(output), "bias", None)
-        if size > 1 and bias is not None:  # away from its prior, it would swamp the loss
+        # A detector's bias holds its class prior. Without it, this loss would swamp the task's.
+        if size > 1 and bias is not None:
             nn.init.normal_(self.conv.weight, std=0.01)
             self.conv.get_parameter("bias").data.copy_(bias)
 
@@ -115,13 +118,14 @@ def insert_taps(net: Network, nodes: Sequence[fx.Node]) -> list[Tap]:
 def _loss_with(
     training: Training, outputs: Any, stand_ins: dict[int, Tensor], targets: Any
 ) -> Tensor:
+    """The task's loss with some of the outputs replaced, by index, with `stand_ins`."""
     leaves, structure = tree_flatten(outputs)
     mixed = [stand_ins.get(index, leaf.detach()) for index, leaf in enumerate(leaves)]
     return training.task_loss(tree_unflatten(mixed, structure), targets)
 
 
 class Aux(Method):
-    """A float module that aggregates every block's output, and takes the task's loss too."""
+    """Adds a float branch that sums up the blocks' outputs and is trained on the task too."""
 
     needs_loop = True
 
@@ -153,7 +157,7 @@ class Aux(Method):
 
 
 class DeepSupervision(Method):
-    """A classifier of its own on the last block of each resolution but the final one."""
+    """Adds a classifier to the last block of each resolution, except the final resolution."""
 
     name = "deep-supervision"
     needs_loop = True

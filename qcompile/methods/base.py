@@ -1,4 +1,4 @@
-"""What a training method is."""
+"""The base classes of training methods, and what their hooks are given."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -15,7 +15,7 @@ from qcompile.quantizers import ActivationQuantizer, QuantizedLayer, WeightQuant
 
 Site = Literal["weight", "input", "accumulator"]
 Claims = Mapping[Site, tuple[str, ...]]
-"""For each of a method's sites, the paths of the layers where it holds that site."""
+"""For each part of a layer that a method quantizes, the paths of the layers that it was given."""
 
 Closure = Callable[[], Tensor]
 """Clears the gradients, computes the batch's whole loss, backpropagates, and returns the loss."""
@@ -24,17 +24,17 @@ UpdateRule = Callable[[optim.Optimizer, Closure], Tensor]
 
 
 class Training(Protocol):
-    """What a method's hooks may see of the loop that calls them."""
+    """The training loop, as a method's hooks see it."""
 
     net: Network
     optimizer: optim.Optimizer
-    step: int  # how many are done
+    step: int  # the number of steps already taken
     steps: int
     steps_per_epoch: int
 
     @property
     def samples(self) -> int:
-        """In an epoch, on all ranks together."""
+        """The number of samples in an epoch, over all ranks."""
         ...
 
     def task_loss(self, outputs: Any, targets: Any) -> Tensor: ...
@@ -58,15 +58,15 @@ class Method(nn.Module):
 
     name: ClassVar[str]
     quantizes_outer_layers: ClassVar[bool] = False
-    """Whether the first and last layers are quantized too when no `skip` is given."""
+    """True if the first and last layers are quantized too, unless `skip` says otherwise."""
     yields_sites: ClassVar[bool] = False
-    """Whether it gives way at sites that another method claims."""
+    """True if another method that claims the same site of a layer takes precedence."""
 
     needs_loop: ClassVar[bool] = False
-    """Whether it is not itself without its hooks, which only a `Loop` calls."""
+    """True if the method only works when a `Loop` calls its hooks."""
 
     default_base: ClassVar[str | None] = None
-    """The method that it builds on when it is given no other that quantizes."""
+    """The method that `prepare` adds if no other one quantizes the weights."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -76,7 +76,7 @@ class Method(nn.Module):
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
         method = super().__new__(cls)
-        nn.Module.__init__(method)  # the generated __init__ would not
+        nn.Module.__init__(method)  # the dataclass's __init__ does not call it
         return method
 
     def __post_init__(self) -> None:
@@ -97,11 +97,11 @@ class Method(nn.Module):
         return ", ".join(f"{key}={value}" for key, value in self.options().items())
 
     def sites(self) -> tuple[Site, ...]:
-        """The parts of a layer that it claims. No two methods may hold the same one."""
+        """The parts of a layer that the method changes. Two methods cannot share one."""
         return ()
 
     def globs(self) -> tuple[str, ...]:
-        """The layers that it asks for by name; none means every layer that is not skipped."""
+        """Patterns of the layers to work on. If empty, every layer that is not skipped."""
         return ()
 
     def passes(self, claims: Claims) -> Sequence[Pass[Network]]:
@@ -116,7 +116,7 @@ class Method(nn.Module):
         return []
 
     def update_rule(self) -> UpdateRule | None:
-        """What takes the optimizer's step, for the one method that needs to."""
+        """A replacement for the plain optimizer step. At most one method may have one."""
         return None
 
     def before_step(self, training: Training) -> None:

@@ -56,7 +56,7 @@ class BiReal(QuantizingMethod):
 
 
 class ReActNet(BiReal):
-    """Bi-Real with learned sign thresholds and shifted PReLUs; weights turn binary second."""
+    """Bi-Real with learned sign thresholds and shifted PReLUs. Weights are real in stage one."""
 
     first_stage: Annotated[float, Field(ge=0, lt=1)] = 0.3
 
@@ -74,7 +74,7 @@ class ReActNet(BiReal):
 
 
 class GroupNet(BiReal):
-    """Each block as several gated binary branches, averaged."""
+    """Replaces each block with the average of several gated binary copies."""
 
     branches: Annotated[int, Field(ge=2, le=16)] = 5
 

@@ -1,4 +1,4 @@
-"""Decides which method holds which site of which layer."""
+"""Divides the layers' weights, inputs and accumulators among the methods."""
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -16,7 +16,8 @@ def assign_claims(
 ) -> list[Claims]:
     """Each method's claims.
 
-    A method that names layers takes them from the methods that name none. `skip` binds all.
+    A method with `layers=` gets those layers, and the methods without it get the rest. No method
+    gets a layer that is in `skip`.
     """
     skipped = set(select(skip or (), layers, outer))
     if skip is None and not any(method.quantizes_outer_layers for method in methods):

@@ -17,7 +17,7 @@ from qcompile.passes.training.taps import Tap, last_of_each_size, trunk_outputs
 
 
 class Distill(Method):
-    """Matches a teacher's probabilities and, with `features`, its map at each resolution."""
+    """Matches a teacher's probabilities and, with `features`, its feature maps of each size."""
 
     needs_loop = True
 
@@ -38,23 +38,23 @@ class Distill(Method):
     def loss(self, training: Training, inputs: Tensor, outputs: Any, targets: Any) -> Tensor:
         teacher, taps = self.loaded = self.loaded or self._load(training, inputs)
         with torch.no_grad():
-            taught = tree_leaves(teacher(inputs))
+            expected = tree_leaves(teacher(inputs))
         ours = tree_leaves(outputs)
-        if [x.shape for x in ours] != [x.shape for x in taught]:
+        if [x.shape for x in ours] != [x.shape for x in expected]:
             raise QCompileError(
                 f"method {self.name}: the teacher's outputs differ from the model's in shape"
             )
-        terms = [self.weight * self._divergence(*pair) for pair in zip(ours, taught, strict=True)]
+        terms = [self.weight * self._divergence(*pair) for pair in zip(ours, expected, strict=True)]
         terms += [
             self.features * functional.mse_loss(own.take(), other.take())
             for own, other in zip(self.tapped, taps, strict=True)
         ]
         return torch.stack(terms).sum()
 
-    def _divergence(self, ours: Tensor, taught: Tensor) -> Tensor:
-        if ours[0].numel() > ours.shape[1]:  # a dense prediction is no one distribution
-            return functional.mse_loss(ours, taught)
-        logs = [(x.flatten(1).float() / self.temperature).log_softmax(1) for x in (ours, taught)]
+    def _divergence(self, ours: Tensor, expected: Tensor) -> Tensor:
+        if ours[0].numel() > ours.shape[1]:  # a map of predictions, not one distribution
+            return functional.mse_loss(ours, expected)
+        logs = [(x.flatten(1).float() / self.temperature).log_softmax(1) for x in (ours, expected)]
         return self.temperature**2 * functional.kl_div(
             logs[0], logs[1], reduction="batchmean", log_target=True
         )
@@ -66,11 +66,10 @@ class Distill(Method):
         teacher = (
             training.load_network(self.teacher) if isinstance(self.teacher, str) else self.teacher
         )
+        teacher = teacher.to(inputs.device).eval()
         if not self.features:
-            return teacher.to(inputs.device).eval(), []
-        net = (
-            teacher if isinstance(teacher, Network) else trace(teacher.to(inputs.device), [inputs])
-        )
+            return teacher, []
+        net = teacher if isinstance(teacher, Network) else trace(teacher, [inputs])
         taps = self._tap(net)
         if [tap.shape for tap in taps] != [tap.shape for tap in self.tapped]:
             raise QCompileError(

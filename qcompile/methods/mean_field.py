@@ -1,4 +1,4 @@
-"""Proximal mean-field, its variants and its baselines. Every weight and bias takes a level."""
+"""Proximal mean-field, its variants and its baselines. They quantize every weight and bias."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -7,6 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from qcompile.common.integers import ceil_div
 from qcompile.errors import QCompileError
 from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, QuantizingMethod, Training
@@ -66,7 +67,7 @@ class _Scored(_EveryParameter):
 
     @torch.no_grad()
     def finalize(self, training: Training) -> None:
-        """Leave the chosen values in the layers' parameters, for a run that starts from them."""
+        """Copy the chosen levels into the parameters, so that another run can start from them."""
         for parameter, quantizer in self.quantized():
             values, scale, _ = quantizer.eval()(parameter)
             parameter.copy_(values * scale)
@@ -106,7 +107,7 @@ class PMF(_Annealed):
 class PGD(_Annealed):
     """Projected gradient descent: mean-field with sparsemax."""
 
-    rho: Annotated[float, Field(ge=1)] = 1.03  # a score that has won gets no gradient at all
+    rho: Annotated[float, Field(ge=1)] = 1.03  # slower: a settled score has no gradient
 
     def projection(self) -> Projection:
         return "sparsemax"
@@ -147,10 +148,10 @@ class ProxQuant(BC):
             for parameter, signs in zip(parameters, self.signs, strict=True):
                 parameter.copy_(signs)
             return
-        epoch = -(-training.step // training.steps_per_epoch)
-        reach = training.optimizer.param_groups[0]["lr"] * self.rate * epoch
+        epoch = ceil_div(training.step, training.steps_per_epoch)
+        pull = training.optimizer.param_groups[0]["lr"] * self.rate * epoch
         for parameter in parameters:
-            parameter += (sign(parameter) - parameter).clamp_(-reach, reach)
+            parameter += (sign(parameter) - parameter).clamp_(-pull, pull)
 
     def _fixed(self, step: int, training: Training) -> bool:
         return step >= round((1 - self.fixed_share) * training.steps)

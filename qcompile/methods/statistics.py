@@ -1,4 +1,4 @@
-"""For methods that run forward passes of their own, to measure the network."""
+"""Helpers for methods that measure the network with extra forward passes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +17,7 @@ def batch_norms(net: nn.Module) -> list[_BatchNorm]:
 
 @contextmanager
 def buffers_kept(net: nn.Module) -> Iterator[None]:
-    """Forward passes in here leave BatchNorm's statistics as they were."""
+    """Restore BatchNorm's running statistics on leaving the context."""
     buffers = [buffer for norm in batch_norms(net) for buffer in norm.buffers()]
     saved = [buffer.clone() for buffer in buffers]
     yield
@@ -36,7 +36,7 @@ def on_batch_statistics(net: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def watching(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, tuple[Tensor, Tensor]]]:
-    """Holds each module's latest input and output."""
+    """Yield a dictionary that records each module's latest input and output."""
     seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
     with ExitStack() as hooks:
         for module in modules:
@@ -47,7 +47,7 @@ def watching(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, tuple[Ten
 
 
 def by_channel(x: Tensor) -> Tensor:
-    """[samples and pixels, channels]"""
+    """`x` as a matrix with a column for each channel, and a row for each sample's pixel."""
     return x.movedim(1, -1).reshape(-1, x.shape[1])
 
 

@@ -13,12 +13,12 @@ def reachable(edges: Tensor) -> Tensor:
 
 
 def open_places(edges: Tensor) -> Tensor:
-    """Where one more edge would close no cycle."""
+    """A mask of the missing edges that could each be added without closing a cycle."""
     return (edges == 0) & ~reachable(edges).T
 
 
 def without_cycles(edges: Tensor, places: Tensor) -> Tensor:
-    """Those of the flat `places` that can all be added, taken in order."""
+    """Go through `places`, which index the flat matrix, and keep those that close no cycle."""
     paths, kept = reachable(edges).numpy(), []
     for place in places.tolist():
         teacher, student = divmod(place, len(edges))
@@ -33,7 +33,7 @@ def most_edges(channels: int, density: float) -> int:
 
 
 def influences(most: int) -> Tensor:
-    """Every K: -3, 3, -5, 5 and so on, up to `2 * most + 1`."""
+    """The values that an edge's influence K can take: -3, 3, -5, 5 ... `2 * most + 1`."""
     return torch.tensor(
         [sign * (2 * n + 1) for n in range(1, most + 1) for sign in (-1, 1)], dtype=torch.int8
     )

@@ -27,7 +27,7 @@ from qcompile.quantizers import QuantizedLayer
 from qcompile.quantizers.interactions import Interactions
 
 CALIBRATED_REACH = 2  # times the sums' root mean square
-PAIRED_VALUES = 2**22  # how much work comparing every pair of channels may take
+PAIRED_VALUES = 2**22  # rows are subsampled so that comparing channels takes this many values
 FINAL_LR = 1e-3
 
 
@@ -132,7 +132,7 @@ class CIBCNN(Method):
         return self.figures
 
     def finalize(self, training: Training) -> None:
-        """An epoch that trains BatchNorm alone."""
+        """Train only BatchNorm for one more epoch, to adapt it to the final graphs."""
         norms = nn.ModuleList(batch_norms(training.net))
         parameters = [p for p in norms.parameters() if p.requires_grad]
         batches = training.steps_per_epoch if training.steps and norms else 0

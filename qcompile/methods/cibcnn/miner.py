@@ -14,22 +14,23 @@ from qcompile.methods.cibcnn.policy import Action, Policy, Proposal
 
 MOST_ACTIONS = 4  # in an episode
 DISCOUNT, BASELINE_MOMENTUM = 0.5, 0.1
-ACTION_WEIGHT = 0.2  # an action has one noisy reward, where its edges have one each
+ACTION_WEIGHT = 0.2  # low, as an action's single reward is noisier than the mean of its edges'
 ACTION_PRIOR, PULL_TO_PRIOR = torch.tensor([2.5, 0.5, -1, -1, -1]), 0.05
-"""Its first edges are bad ones. Were it free to stop creating, it would never learn better."""
+"""A bias towards creating edges. An untrained policy creates bad ones, and would otherwise learn
+to stop before it learned to create good ones."""
 CHANNELS_PER_MOVE = 4  # one edge moves the loss too little to measure, so an action takes several
 
 
 class LayerView(NamedTuple):
-    """What one batch shows of a layer."""
+    """Statistics of one layer's channels, measured on one batch."""
 
     advantage: Tensor  # [teacher, student]: the mean of sign(|teacher| - |student|)
-    evidence: Tensor  # how well a teacher tells a student's real sign; without and with edges
+    evidence: Tensor  # how well a teacher predicts a student's real sign, without and with edges
     agreement: Tensor  # for each student, how often its sign is the real convolution's
 
 
 Environment = Callable[[Sequence[Tensor]], tuple[float, list[LayerView]]]
-"""The loss, and a view of each layer, with these graphs."""
+"""Given a graph for each layer, returns the loss and each layer's statistics."""
 
 
 class Move(NamedTuple):
@@ -43,7 +44,7 @@ class Move(NamedTuple):
 class Rules:
     density: float
     most_influence: int
-    margin: float  # by which the loss must change to count
+    margin: float  # the least change of the loss that earns a reward or a penalty
     agreement_weight: float
 
 
@@ -125,7 +126,7 @@ class Miner(Agent):
         )
 
     def _rewards(self, move: Move, progress: int, before: LayerView, after: LayerView) -> Tensor:
-        """For each edge that the move changed."""
+        """The reward for each edge that the move changed."""
         students = move.places % len(before.agreement)
         gained = {Action.CREATE: 1, Action.DELETE: -1}.get(move.action, 0)
         agreement = (after.agreement - before.agreement)[students]
@@ -136,7 +137,7 @@ class Miner(Agent):
         )
 
     def _objective(self, played: list[tuple[Move, Tensor]]) -> Tensor:
-        """Each choice's log-probability times what followed it: the gradient is REINFORCE's."""
+        """REINFORCE's objective: each choice's log-probability times its later rewards."""
         baselines, total, future = self.memory["baselines"], torch.zeros(()), 0.0
         for move, rewards in reversed(played):
             reward = float(rewards.mean()) if len(rewards) else 0.0

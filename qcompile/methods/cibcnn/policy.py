@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qcompile.common.integers import ceil_div
+
 BLOCK, HIDDEN, WIDTH = 16, 32, 8
 PLANES = 7
-"""The edges, their K, three measurements of each pair, and how two of those suit its K."""
+"""The input's matrices: the edges, their influence K, three statistics of each pair of channels,
+and two of those statistics times the sign of K."""
 
 
 class Action(IntEnum):
@@ -52,7 +55,7 @@ class Policy(nn.Module):
         hidden, proposals = torch.zeros(1, HIDDEN), []
         for state in states:
             channels = state.shape[1]
-            side = -(-channels // BLOCK)
+            side = ceil_div(channels, BLOCK)
             padded = functional.pad(state, [0, side * BLOCK - channels] * 2)
             blocks = (
                 padded.view(PLANES, side, BLOCK, side, BLOCK).permute(1, 3, 0, 2, 4).flatten(0, 1)
@@ -66,7 +69,7 @@ class Policy(nn.Module):
             pairs = whole.reshape(side * BLOCK, side * BLOCK, -1)[:channels, :channels].flatten(
                 0, 1
             )
-            # P starts low, where it still tells pairs apart.
+            # The offset starts P low, where its logarithm still differs between pairs.
             proposals.append(
                 Proposal(
                     self.actions(hidden[0]),

@@ -33,7 +33,7 @@ class ActorCritic(Agent):
 
     @torch.no_grad()
     def act(self, states: Tensor, alive: Tensor) -> Tensor:
-        """Each agent's three numbers in [-1, 1]."""
+        """Each agent's action: how to move, widen and weigh its codeword, each in [-1, 1]."""
         actions, hidden = self.networks["actor"](states, self.memory["hidden"])
         noise = EXPLORATION * torch.randn(actions.shape, generator=self.random)
         actions = (actions + noise).clamp(-1, 1)
@@ -46,7 +46,7 @@ class ActorCritic(Agent):
         return actions
 
     def learn(self, rewards: Tensor, states: Tensor, other_states: Tensor, alive: Tensor) -> None:
-        """From the last actions' rewards, and the states that two batches now show."""
+        """Update both networks from the last actions' rewards and two batches' new states."""
         if "acted" not in self.memory:
             return
         judged = self.memory["acted"] & alive

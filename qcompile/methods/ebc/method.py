@@ -1,4 +1,4 @@
-"""Draws each layer's weights to a codebook that its agents move, prune and split."""
+"""Pulls each layer's weights towards a codebook, whose codewords agents move, prune and split."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -48,7 +48,7 @@ class EBC(QuantizingMethod):
         super().attach(net, claims)
         slots = len(self.claimed) * self.codewords
         self.team = ActorCritic(slots, self.lr, self.discount)
-        self.surprise = nn.Buffer(torch.zeros(slots))  # as the last actions found it
+        self.surprise = nn.Buffer(torch.zeros(slots))  # measured before the last actions
         self.accuracy = nn.Buffer(torch.zeros(()))
         self.wanted_spreads = nn.Buffer(torch.zeros(len(self.claimed), self.codewords))
         self.kept = share_out(self.keep, [layer.weight.numel() for layer in self.claimed.values()])
@@ -121,7 +121,7 @@ class EBC(QuantizingMethod):
             loss = training.task_loss(outputs, targets)
         for layer, mixture in self._mixtures():
             mixture.correlation.lerp_(correlation(layer, *seen[layer]).abs_(), CORRELATION_MOMENTUM)
-        if targets.dim() > 1:  # no classes to be right about
+        if targets.dim() > 1:  # not classification, so there is no accuracy
             return float(loss), float((-loss).exp())
         return float(loss), float(
             (tree_leaves(outputs)[0].flatten(1).argmax(1) == targets).float().mean()
@@ -158,7 +158,10 @@ class EBC(QuantizingMethod):
 
 
 def correlation(layer: QuantizedLayer, x: Tensor, y: Tensor) -> Tensor:
-    """Of each weight's input with its output: the weights' gradient, with both standardised."""
+    """For each weight, the correlation between its input and its output.
+
+    It equals the gradient of the weights when `x` and the output's gradient `y` are standardised.
+    """
     probe = layer.weight.detach().requires_grad_()
     with torch.enable_grad():
         (total,) = torch.autograd.grad(
@@ -168,7 +171,7 @@ def correlation(layer: QuantizedLayer, x: Tensor, y: Tensor) -> Tensor:
 
 
 def share_out(keep: float, sizes: Sequence[int]) -> list[float]:
-    """Each layer's share of weights to keep. Counts go by the root of a layer's size."""
+    """Each layer's share of weights to keep. The number kept grows as the root of its size."""
     budget, roots, shares = keep * sum(sizes), sum(size**0.5 for size in sizes), {}
     for index, size in sorted(enumerate(sizes), key=lambda entry: entry[1]):
         count = min(size, budget * size**0.5 / roots)

@@ -6,13 +6,13 @@ from qcompile import ir
 from qcompile.ir import Array, Node, TensorType, ops
 from qcompile.ir.interpreter import bind_inputs, evaluate
 
-SAMPLES, TOLERANCE = 4, 1e-3
+SAMPLES = 4
 MOST_FLIPS = 1e-3
 """Reordered float sums may move this share of a tensor's codes to the next level."""
 
 
 class ResultChecker:
-    """Call it with each graph in turn."""
+    """Call it with the graph after each pass. It raises if the outputs have moved too far."""
 
     def __init__(self, first: ir.Graph) -> None:
         random = np.random.default_rng(0)
@@ -22,10 +22,10 @@ class ResultChecker:
         self.codes: dict[TensorType, list[Array]] = {}
         self.expected = self._outputs(first)
 
-    def __call__(self, graph: ir.Graph) -> None:
+    def __call__(self, graph: ir.Graph, tolerance: float) -> None:
         actual = self._outputs(graph)
         for number, (ours, theirs) in enumerate(zip(actual, self.expected, strict=True)):
-            if not (error := np.abs(ours - theirs).max()) <= TOLERANCE * np.abs(theirs).max():
+            if not (error := np.abs(ours - theirs).max()) <= tolerance * np.abs(theirs).max():
                 raise ir.IRError(f"it changes output {number} by up to {error:.3g}")
         self.expected = actual
 

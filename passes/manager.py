@@ -45,6 +45,9 @@ class LoweringPass(Pass[ir.Graph]):
     """Rewrites the typed IR. Override `rule` to work node by node, or `__call__` for the whole."""
 
     stage = "lowering"
+    tolerance: ClassVar[float] = 1e-3
+    """How far `--check-passes` lets it move an output, as a share of that output's largest value.
+    A pass that approximates on purpose declares a larger one."""
 
     def rule(self, node: ir.Node, shared: ir.Shared) -> ir.Node | None:
         """The node's replacement, or None to keep it."""

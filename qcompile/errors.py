@@ -33,11 +33,11 @@ def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
 
 
 def check_format(what: object, found: object, supported: int) -> None:
-    """Refuse a stored file whose format version this release does not read."""
+    """Refuse a stored file unless its format version is `supported` or an earlier one."""
     if found is None:
         raise QCompileError(f"{what} was not written by qcompile")
-    if found != supported:
+    if found not in range(1, supported + 1):
         raise QCompileError(
-            f"{what} has format version {found}, but this qcompile reads version {supported}; "
-            "upgrade qcompile"
+            f"{what} has format version {found}, but this qcompile reads up to version "
+            f"{supported}; upgrade qcompile"
         )

@@ -1,7 +1,11 @@
 """Passes that rewrite the typed IR into the form that kernels run."""
 
+from collections.abc import Container
+
+from qcompile.ir import Op
 from qcompile.passes.lowering.affines import FoldBatchNorm, FoldScales, MergeAffines
 from qcompile.passes.lowering.cleanup import RemoveDeadCode, ShareDuplicates
+from qcompile.passes.lowering.decomposition import Decompose
 from qcompile.passes.lowering.flatten import AbsorbFlatten
 from qcompile.passes.lowering.packing import Estimate, PackBits
 from qcompile.passes.lowering.reorder import HoistQuantizers, SinkAffines
@@ -10,6 +14,7 @@ from qcompile.passes.manager import LoweringPass
 
 __all__ = [
     "AbsorbFlatten",
+    "Decompose",
     "FoldBatchNorm",
     "FoldScales",
     "HoistQuantizers",
@@ -24,11 +29,12 @@ __all__ = [
 ]
 
 
-def simplifications() -> tuple[LoweringPass, ...]:
+def simplifications(has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass, ...]:
     """The passes that suit every target."""
     return (
         RemoveDeadCode(),
         FoldBatchNorm(),
+        Decompose(has_kernel),
         HoistQuantizers(),
         SinkAffines(),
         AbsorbFlatten(),
@@ -38,5 +44,5 @@ def simplifications() -> tuple[LoweringPass, ...]:
     )
 
 
-def pipeline(estimate: Estimate) -> tuple[LoweringPass, ...]:
-    return *simplifications(), PackBits(estimate), ShareDuplicates()
+def pipeline(estimate: Estimate, has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass, ...]:
+    return *simplifications(has_kernel), PackBits(estimate), ShareDuplicates()

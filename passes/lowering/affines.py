@@ -16,7 +16,7 @@ class FoldBatchNorm(LoweringPass):
     """batchnorm(x) -> affine(x)"""
 
     def rule(self, node: Node, shared: Shared) -> Node | None:
-        return node.op.as_affine()(node.input) if isinstance(node.op, ops.BatchNorm) else None
+        return node.op.decompose(node) if isinstance(node.op, ops.BatchNorm) else None
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,11 @@ QUANTIZERS = (ops.Threshold, ops.Round)
 
 
 def is_monotonic(node: Node) -> bool:
-    """Whether each channel's result only rises, or only falls, as its input rises."""
-    return isinstance(node.op, ops.Affine) or is_rising(node)
+    return isinstance(node.op, ops.Elementwise) and node.op.is_monotonic
 
 
 def is_rising(node: Node) -> bool:
-    match node.op:
-        case ops.Affine(scale=slope) | ops.Leaky(slope=slope) | ops.Threshold(sign=slope):
-            return bool((slope >= 0).all())
-    return isinstance(node.op, ops.Clip | ops.Round)
+    return isinstance(node.op, ops.Elementwise) and node.op.is_rising
 
 
 def chain_to(last: Node, belongs: Callable[[Node], bool]) -> list[Node]:

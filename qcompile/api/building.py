@@ -72,8 +72,8 @@ def lower(
     def observe(step: Pass[ir.Graph], result: ir.Graph) -> None:
         if dump_ir:
             stages.append((step.name, result))
-        if checker:
-            checker(result)
+        if checker and isinstance(step, LoweringPass):
+            checker(result, step.tolerance)
 
     try:
         return run_passes(graph, steps, observe)

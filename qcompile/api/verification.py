@@ -106,7 +106,7 @@ def _predict(node: Node, sources: list[_Expected], batch: int) -> _Expected:
         evaluate(node, [(s.alternatives or (s.value,) * 2)[side] for s in sources], batch)
         for side in range(2 * any(source.alternatives for source in sources))
     )
-    if node.type.element == F32 and _rounds_its_own_way(node.op):
+    if node.type.element == F32 and not node.op.is_exact:
         slack = np.float32(TOLERANCE * _magnitude(node, value, sources))
         low, high = (
             np.minimum.reduce([value, *alternatives]),
@@ -114,12 +114,6 @@ def _predict(node: Node, sources: list[_Expected], batch: int) -> _Expected:
         )
         alternatives = (low - slack, high + slack)
     return _Expected(value, alternatives)
-
-
-def _rounds_its_own_way(op: ir.Op) -> bool:
-    """Sums in another order, and series; all other float arithmetic matches to the bit."""
-    averages = isinstance(op, ops.Pooling) and op.averages
-    return averages or isinstance(op, ops.Conv | ops.Sigmoid | ops.Softmax)
 
 
 def _magnitude(node: Node, value: Array, sources: list[_Expected]) -> float:

@@ -23,6 +23,18 @@ class Op:
     evaluate: Callable[..., Array]
     """The result from the node and its inputs' values, each [batch, height, width, channels]."""
 
+    @property
+    def is_exact(self) -> bool:
+        """True if a kernel must give the interpreter's floats to the bit.
+
+        It is false for sums, whose order is free, and for series. `verify` allows for rounding.
+        """
+        return True
+
+    def decompose(self, node: Node) -> Node | None:
+        """The same result from other ops on `node.inputs`. An op that has this needs no kernel."""
+        return None
+
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             Op.by_name[cls.name] = cls

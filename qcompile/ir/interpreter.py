@@ -44,4 +44,7 @@ def bind_inputs(graph: Graph, inputs: Sequence[Array]) -> dict[Node, Array]:
         expected = " and ".join(str(("N", *shape)).replace("'", "") for shape in graph.input_shapes)
         found = " and ".join(str(array.shape) for array in arrays)
         raise QCompileError(f"expected input of shape {expected}, got {found or 'none'}")
+    for number, array in enumerate(arrays):
+        if not np.isfinite(array).all():
+            raise QCompileError(f"input {number} holds a value that is not finite")
     return dict(zip(graph.inputs, map(to_channels_last, arrays), strict=True))

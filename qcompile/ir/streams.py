@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qcompile.common.integers import ceil_div
 from qcompile.ir.types import Array, require
 
 MOST_GAP_BITS = 12
@@ -29,7 +30,7 @@ class Stream:
         counts = np.bincount(flat)
         if counts.max() > LEAST_COMMON_SHARE * flat.size:
             sparse = cls._sparse(flat, bits, int(counts.argmax()))
-            if sparse.data.size < -(-flat.size * bits // 8):
+            if sparse.data.size < ceil_div(flat.size * bits, 8):
                 return sparse
         return cls(_join(flat, bits), bits)
 

@@ -16,6 +16,16 @@ class Elementwise(Op):
     Its array fields have one entry per channel, or a single entry for all.
     """
 
+    @property
+    def is_rising(self) -> bool:
+        """True if a larger input never gives a smaller result. Such an op can cross a max-pool."""
+        return False
+
+    @property
+    def is_monotonic(self) -> bool:
+        """True if each channel only rises or only falls. A threshold can absorb such an op."""
+        return self.is_rising
+
     def _store_floats(self, *fields: str) -> None:
         for name in fields:
             values = np.asarray(getattr(self, name), np.float32).reshape(-1)
@@ -38,12 +48,17 @@ class Affine(Elementwise):
     """`x * scale + shift`; also the way from integers to floats."""
 
     name = "affine"
+    is_monotonic = True
     scale: Array
     shift: Array
 
     def __init__(self, scale: ArrayLike = 1.0, shift: ArrayLike = 0.0) -> None:
         vars(self).update(scale=scale, shift=shift)
         self._store_floats("scale", "shift")
+
+    @property
+    def is_rising(self) -> bool:
+        return bool((self.scale >= 0).all())
 
     def infer(self, x: TensorType) -> TensorType:
         x.expect(Float, Int)
@@ -74,12 +89,16 @@ class BatchNorm(Elementwise):
     def evaluate(self, node: Node, x: Array) -> Array:
         return self.as_affine().evaluate(node, x)
 
+    def decompose(self, node: Node) -> Node:
+        return self.as_affine()(node.input)
+
 
 @dataclass(frozen=True, eq=False)
 class Clip(Elementwise):
     """ReLU by default; also ReLU6 and Hardtanh."""
 
     name = "clip"
+    is_rising = True
     lo: float = 0.0
     hi: float = inf
 
@@ -97,6 +116,10 @@ class Leaky(Elementwise):
     def __post_init__(self) -> None:
         self._store_floats("slope")
 
+    @property
+    def is_rising(self) -> bool:
+        return bool((self.slope >= 0).all())
+
     def evaluate(self, node: Node, x: Array) -> Array:
         return np.where(x < 0, x * self.slope, x)
 
@@ -104,6 +127,7 @@ class Leaky(Elementwise):
 @dataclass(frozen=True, eq=False)
 class Sigmoid(Elementwise):
     name = "sigmoid"
+    is_exact = False
 
     def evaluate(self, node: Node, x: Array) -> Array:
         return np.exp(-np.logaddexp(np.float32(0), -x))
@@ -150,6 +174,7 @@ class Softmax(Op):
     """Across channels; with `log`, its logarithm."""
 
     name = "softmax"
+    is_exact = False
     log: bool = False
 
     def infer(self, x: TensorType) -> TensorType:

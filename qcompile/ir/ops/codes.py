@@ -31,6 +31,10 @@ class Threshold(Elementwise):
     levels: tuple[int, ...]
     sign: Array = field(default_factory=lambda: np.ones(1, np.int8))
 
+    @property
+    def is_rising(self) -> bool:
+        return bool((self.sign > 0).all())
+
     def infer(self, x: TensorType) -> TensorType:
         x.expect(Float, Int)
         self._check_channels(x)
@@ -55,6 +59,7 @@ class Round(Elementwise):
     """The nearest integer in [lo, hi], ties to even: evenly spaced cuts without their table."""
 
     name = "round"
+    is_rising = True
     lo: int
     hi: int
 

@@ -83,6 +83,7 @@ class Conv(Convolution):
     """Floats in, floats out; or integers and quantized weights in, exact integers out."""
 
     name = "conv"
+    is_exact = False
 
     def infer(self, x: TensorType) -> TensorType:
         x.expect(Float, Int)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qcompile.common.integers import ceil_div
 from qcompile.ir.graph import Node, Op
 from qcompile.ir.types import LONGEST_SIDE, Array, Code, Float, Int, TensorType, require
 from qcompile.ir.window import NO_PADDING, Padding, Window
@@ -16,6 +17,10 @@ class Pooling(Op):
     @property
     def averages(self) -> bool:
         return False
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.averages
 
     def spans(self, axis: int, length: int) -> list[range]:
         """For each output along `axis`, the inputs that it covers."""
@@ -87,7 +92,7 @@ class AdaptivePool(Pooling):
     def spans(self, axis: int, length: int) -> list[range]:
         count = self.size[axis]
         require(count <= LONGEST_SIDE, f"{count} outputs a side are too many")
-        return [range(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
+        return [range(i * length // count, ceil_div((i + 1) * length, count)) for i in range(count)]
 
 
 @dataclass(frozen=True, eq=False)

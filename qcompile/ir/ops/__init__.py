@@ -14,8 +14,12 @@ from qcompile.ir.ops.arithmetic import (
 )
 from qcompile.ir.ops.codes import Decode, Pack, Round, Threshold
 from qcompile.ir.ops.conv import BitConv, Conv, Convolution
+from qcompile.ir.ops.functions import Divide, DivideBy, Erf, Exp, Floor, Log, Maximum, Nearest, Sqrt
 from qcompile.ir.ops.movement import Concat, Constant, Pad, Reshape, Take
 from qcompile.ir.ops.pooling import AdaptivePool, AvgPool, MaxPool, Pooling, Resize
+from qcompile.ir.ops.rearrangement import Rearrange
+from qcompile.ir.ops.reductions import SumChannels, TopK
+from qcompile.ir.ops.resampling import Resample
 
 __all__ = [
     "AdaptivePool",
@@ -30,19 +34,32 @@ __all__ = [
     "Conv",
     "Convolution",
     "Decode",
+    "Divide",
+    "DivideBy",
     "Elementwise",
+    "Erf",
+    "Exp",
+    "Floor",
     "Input",
     "Leaky",
+    "Log",
     "MaxPool",
+    "Maximum",
     "Multiply",
+    "Nearest",
     "Pack",
     "Pad",
     "Pooling",
+    "Rearrange",
+    "Resample",
     "Reshape",
     "Resize",
     "Round",
     "Sigmoid",
     "Softmax",
+    "Sqrt",
+    "SumChannels",
     "Take",
     "Threshold",
+    "TopK",
 ]

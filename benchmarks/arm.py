@@ -1,68 +1,165 @@
-"""Reads the ARM inner loops' assembly. Cycles are llvm-mca's estimates; no board measured them."""
+"""Estimates the cycles of whole networks on ARM cores, beside LiteRT and ONNX Runtime.
+
+No board is involved: QEMU counts each engine's instructions, and llvm-mca weighs them. It needs
+Debian's qemu-user and llvm-19, and on first use downloads an AArch64 Python and the peers.
+"""
 
 import argparse
-import re
+import os
 import subprocess
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
-import torch
-from networks import frozen
+import litert
+import numpy as np
+import peers
+from arm_meter import Block, disassemble, estimate_cycles, instructions, trace
+from cache import Files, add_cache_option
+from cases import ARM_PEERS, CASES, matching
 from records import update_record
-from torch import nn
 
-from qcompile.api.building import lower
-from qcompile.codegen.kernels import write_kernel
-from qcompile.codegen.kernels.tiling import candidates
-from qcompile.codegen.program import compile_functions
-from qcompile.codegen.steps import plan_steps
-from qcompile.codegen.targets import find_target
+import qcompile
+from qcompile.api.verification import verify
 
-CORES = ("cortex-a53", "cortex-a72", "cortex-a76")
-# The method and target that choose each loop, its multiplying instruction, and that one's MACs.
-LOOPS = {
-    "binary": ("xnor", "arm", "cnt", 128),
-    "int8": ("int8", "arm", "smlal", 4),
-    "int8, dot product": ("int8", "arm-dotprod", "sdot", 16),
-    "float": ("bwn", "arm", "fmla", 4),
+HERE = Path(__file__).parent
+ENGINES = {
+    "resnet18-224x224": (*ARM_PEERS, "int8", "w4a4"),
+    "mobilenet2-224x224": (*ARM_PEERS, "int8", "w4a4"),
+    "bireal18-224x224": ("bireal", "bireal-int8"),
+    "resnet18-160x192-w0.75": (*ARM_PEERS, "int8", "w4a4"),
+    "mobilenet2-160x160-w1.4": (*ARM_PEERS, "int8", "w4a4"),
 }
-MEMORY = ("ld", "st", "prfm")
 
 
-def inner_loop(method: str, target_name: str, multiply: str) -> list[str]:
-    """The instructions of the innermost loop of a 28x28x128 layer."""
-    target, model = find_target(target_name), nn.Sequential(nn.Conv2d(128, 128, 3, padding=1))
-    graph = lower(frozen(model, torch.randn(1, 128, 28, 28), method, ()), target)
-    (step,) = (step for step in plan_steps(graph, target) if step.microkernel)
-    function = write_kernel(step, candidates(step)[0]).finish()
-    assembly = compile_functions([function], ["layer"], target).inspect_source("asm")
-    loops = re.findall(r"^(\.LBB\w+):\n((?:(?!\.LBB\w+:).*\n)*?\t\S+\t.*\1\n)", assembly, re.M)
-    body = max((body for _, body in loops), key=lambda body: body.count(f"\t{multiply}"))
-    return [line.strip() for line in body.splitlines() if re.match(r"\t[a-z]", line)]
+@dataclass(frozen=True)
+class Core:
+    target: str
+    qemu_cpu: str
+    llvm_cpu: str
+    part: int  # its number in /proc/cpuinfo
+    features: str  # and what that lists beyond ARMv8.0
+
+    @property
+    def cpuinfo(self) -> str:
+        return (
+            f"processor\t: 0\nFeatures\t: fp asimd crc32 cpuid {self.features}\n"
+            "CPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x0\n"
+            f"CPU part\t: {self.part:#x}\nCPU revision\t: 3\n\n"
+        )
 
 
-def cycles(tool: str, core: str, loop: list[str]) -> float:
-    command = [tool, "-mtriple=aarch64", f"-mcpu={core}", "-iterations=100"]
-    report = subprocess.check_output(command, input="\n".join(loop), text=True)
-    return int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / 100
+ARMV8_2 = "atomics fphp asimdhp asimdrdm lrcpc dcpop asimddp"
+CORES = {
+    "A53": Core("arm", "cortex-a53", "cortex-a53", 0xD03, ""),
+    "A72": Core("arm", "cortex-a72", "cortex-a72", 0xD08, ""),
+    # LLVM 19 schedules cortex-a76 as a Cortex-A57; Neoverse N1 is the A76's own pipeline.
+    "A76": Core("arm-dotprod", "cortex-a76", "neoverse-n1", 0xD0B, ARMV8_2),
+    "N2": Core("arm-i8mm", "max,sve=off,sme=off", "neoverse-n2", 0xD49, f"{ARMV8_2} i8mm"),
+}
+
+
+def aarch64_system(cache: Path) -> Path:
+    system = cache.resolve() / "aarch64"
+    if not (system / "site").exists():
+        environment = os.environ | {"PYTHON": sys.executable}
+        subprocess.run([HERE / "arm_setup.sh", system], env=environment, check=True)
+    return system
+
+
+def trace_ours(files: Files, precision: str, target: str, check: bool) -> Counter[Block]:
+    """A run over one image, less a run over none."""
+    sysroot, image = aarch64_system(files.cache) / "sysroot", files.samples[:1]
+    with tempfile.TemporaryDirectory() as scratch:
+        build = qcompile.build(files.graph(precision), target, Path(scratch, "build"))
+        if check and not verify(build, image).passed:
+            raise RuntimeError(f"{files.case.name}, {precision} disagrees with the interpreter")
+        runs = []
+        for batch in (image, image[:0]):
+            batch.tofile(build / "input")
+            runs += trace([build / "run", build / "input", build / "output"], "max", sysroot)
+    return runs[0] - runs[1]
+
+
+def peer_model(files: Files, peer: str) -> Path:
+    source = files.peer("onnxruntime-float")
+    if peer == "onnxruntime-int8":
+        write = partial(peers.write_onnx_int8, source, files.samples, for_arm=True)
+        return files.kept("arm-int8.onnx", write)
+    schema = aarch64_system(files.cache) / "site" / "ai_edge_litert" / "schema_py_generated.py"
+    return files.kept("int8.tflite", partial(litert.write_int8, source, files.samples, schema))
+
+
+def trace_peer(files: Files, peer: str, core: Core) -> Counter[Block]:
+    system = aarch64_system(files.cache)
+    with tempfile.TemporaryDirectory() as scratch:
+        # The peers choose kernels by /proc/cpuinfo, and QEMU shows the sysroot's if it has one.
+        sysroot, x, y = (Path(scratch, name) for name in ("sysroot", "x.npy", "y.npy"))
+        (sysroot / "proc").mkdir(parents=True)
+        (sysroot / "proc" / "cpuinfo").write_text(core.cpuinfo)
+        for libraries in ("lib", "usr"):
+            (sysroot / libraries).symlink_to(system / "sysroot" / libraries)
+        np.save(x, files.samples[:1])
+        environment = {
+            "PYTHONHOME": str(system / "sysroot" / "usr"),
+            "PYTHONPATH": str(system / "site"),
+            "PYTHONHASHSEED": "0",
+            "OPENBLAS_NUM_THREADS": "1",
+            "OPENBLAS_CORETYPE": "ARMV8",
+        }
+        python = system / "sysroot" / "usr" / "bin" / "python3.11"
+        command = [python, "-P", HERE / "arm_peer.py", peer_model(files, peer), x, y]
+        *_, inference, _ = trace(command, core.qemu_cpu, sysroot, environment)
+        files.check(peer, np.load(y))
+    return inference
+
+
+def show_hottest(runs: Counter[Block], cycles: dict[Block, float], count: int) -> None:
+    hottest = sorted(cycles, key=cycles.__getitem__, reverse=True)[:count]
+    for block, lines in zip(hottest, disassemble(hottest), strict=True):
+        mix = Counter(line.split()[0] for line in lines).most_common(8)
+        print(
+            f"  {cycles[block] / 1e6:6.2f} M in {block.symbol}: {len(lines)} instructions in "
+            f"{cycles[block] / runs[block]:.1f} cycles;",
+            *(f"{times} {name}" for name, times in mix),
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mca", default="llvm-mca-19", help="from Debian's llvm-19")
-    tool = parser.parse_args().mca
-    for name, (method, target, multiply, macs) in LOOPS.items():
-        loop = inner_loop(method, target, multiply)
-        thousands = macs * sum(line.startswith(multiply) for line in loop) / 1024
-        vector = [line for line in loop if re.search(r"\b[vqd]\d", line)]
-        figures = {
-            "instructions": round(sum(not x.startswith(MEMORY) for x in vector) / thousands, 1),
-            "spills": sum("[sp" in line for line in loop),
-            **{
-                core: round(cycles(tool, core, loop) / thousands, 1)
-                for core in (CORES if target == "arm" else CORES[-1:])
-            },
-        }
-        update_record("arm", name, figures)
-        print(name, figures)
+    parser.add_argument("cases", nargs="*", help=f"globs; by default all of {', '.join(ENGINES)}")
+    parser.add_argument("--engines", nargs="+", help="globs of peers and of our precisions")
+    parser.add_argument("--cores", nargs="+", choices=CORES, default=list(CORES))
+    parser.add_argument("--hottest", type=int, default=0, help="how many basic blocks to describe")
+    parser.add_argument("--no-record", action="store_true", help="neither verify nor record")
+    add_cache_option(parser)
+    options = parser.parse_args()
+
+    for case in matching(ENGINES, options.cases):
+        files = Files(options.cache, CASES[case])
+        for engine in matching(ENGINES[case], options.engines):
+            by_target: dict[str, Counter[Block]] = {}
+            for name in options.cores:
+                core = CORES[name]
+                if engine in ARM_PEERS:
+                    by_target[core.target] = trace_peer(files, engine, core)
+                elif core.target not in by_target:
+                    check = not options.no_record
+                    by_target[core.target] = trace_ours(files, engine, core.target, check)
+                runs = by_target[core.target]
+                cycles = estimate_cycles(runs, core.llvm_cpu)
+                total = round(sum(cycles.values()))
+                print(
+                    f"{case} {engine} {name}: {instructions(runs) / 1e6:.1f} M instructions, "
+                    f"an estimated {total / 1e6:.1f} M cycles",
+                    flush=True,
+                )
+                show_hottest(runs, cycles, options.hottest)
+                if not options.no_record:
+                    update_record("arm", f"{case}/{engine}", {name: total})
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Other engines, each as a function from a NumPy batch to its output."""
+"""Other engines: how a model is converted for each, and how the result is run."""
 
 import os
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}
 
+import copy
 import subprocess
 import sys
 import warnings
@@ -14,6 +15,7 @@ from typing import Any
 
 import nncf
 import numpy as np
+import onnx
 import onnxruntime
 import openvino
 import torch
@@ -28,43 +30,59 @@ from qcompile.passes.lowering import FoldBatchNorm, FoldScales, MergeAffines
 Engine = Callable[[Array], Any]
 
 
-def to_onnx(model: torch.nn.Module, x: Array, path: Path) -> Path:
+def load(file: Path, threads: int) -> Engine:
+    """An .onnx file runs in ONNX Runtime, and an .xml file in OpenVINO."""
+    if file.suffix == ".onnx":
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(file, options)
+        return lambda x: session.run(None, {"x": x})[0]
+    # Left alone OpenVINO runs float layers in bfloat16 where it can, which is another network.
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = openvino.compile_model(file, "CPU", settings).create_infer_request()
+    return lambda x: request.infer([x], share_inputs=True)[0]
+
+
+def every_tensor(model: onnx.ModelProto, x: Array) -> dict[str, Array]:
+    """What each node of a float model gives for `x`."""
+    names, probed = [node.output[0] for node in model.graph.node], copy.deepcopy(model)
+    probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names[:-1])
+    session = onnxruntime.InferenceSession(probed.SerializeToString())
+    return dict(zip(names, session.run(names, {"x": x}), strict=True))
+
+
+def write_onnx(model: torch.nn.Module, samples: Array, out: Path) -> None:
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, (torch.tensor(x[:1]),), path, input_names=["x"], dynamo=False)
-    return path
+        torch.onnx.export(model, (torch.tensor(samples[:1]),), out, input_names=["x"], dynamo=False)
 
 
-def onnx_runtime(path: Path, threads: int) -> Engine:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options)
-    return lambda x: session.run(None, {"x": x})[0]
-
-
-def onnx_runtime_int8(path: Path, samples: Array, threads: int) -> Engine:
+def write_onnx_int8(source: Path, samples: Array, out: Path, for_arm: bool = False) -> None:
+    """ONNX Runtime is fastest with signed activations on ARM, and with unsigned ones on x86."""
     feeds = iter({"x": sample} for sample in samples[:, None])
 
     class Reader(quantization.CalibrationDataReader):
         def get_next(self) -> Any:
             return next(feeds, None)
 
-    out = path.with_suffix(".int8.onnx")
-    quantization.quant_pre_process(path, out, skip_symbolic_shape=True)
-    unsigned = quantization.QuantType.QUInt8  # its fast path on x86
-    saturates = "vnni" not in Path("/proc/cpuinfo").read_text()  # unless weights have 7 bits
+    # Without VNNI its x86 sums saturate, unless the weights have seven bits.
+    saturates = not for_arm and "vnni" not in Path("/proc/cpuinfo").read_text()
+    kind = quantization.QuantType.QInt8 if for_arm else quantization.QuantType.QUInt8
+    quantization.quant_pre_process(source, out, skip_symbolic_shape=True)
     quantization.quantize_static(
-        out, out, Reader(), per_channel=True, reduce_range=saturates, activation_type=unsigned
+        out, out, Reader(), per_channel=True, reduce_range=saturates, activation_type=kind
     )
-    return onnx_runtime(out, threads)
 
 
-def openvino_int8(path: Path, samples: Array, threads: int) -> Engine:
-    model, data = openvino.Core().read_model(path), nncf.Dataset(list(samples[:, None]))
+def write_openvino_int8(source: Path, samples: Array, out: Path) -> None:
+    model, data = openvino.Core().read_model(source), nncf.Dataset(list(samples[:, None]))
     with redirect_stdout(sys.stderr):
-        return _compiled(nncf.quantize(model, data, subset_size=len(samples)), threads)
+        # Correcting biases takes most of NNCF's time, and changes no kernel.
+        settings = nncf.AdvancedQuantizationParameters(disable_bias_correction=True)
+        model = nncf.quantize(model, data, subset_size=len(samples), advanced_parameters=settings)
+    openvino.save_model(model, out, compress_to_fp16=False)
 
 
-def openvino_binary(graph: ir.Graph, threads: int) -> Engine:
+def write_openvino_binary(graph: ir.Graph, out: Path) -> None:
     """No converter reaches OpenVINO's binary convolution, so the graph is put to it op by op."""
     graph = run_passes(graph, [FoldBatchNorm(), MergeAffines(), FoldScales()])
     image = ov.parameter([1, *graph.input_shapes[0]], np.float32)
@@ -72,7 +90,7 @@ def openvino_binary(graph: ir.Graph, threads: int) -> Engine:
     for node in graph.nodes[1:]:
         values[node] = _in_openvino(node, *(values[source] for source in node.inputs))
     logits = ov.reshape(values[graph.outputs[0]], [1, -1], False)
-    return _compiled(openvino.Model([logits], [image]), threads)
+    openvino.save_model(openvino.Model([logits], [image]), out, compress_to_fp16=False)
 
 
 def _in_openvino(node: ir.Node, x: Any, other: Any = None) -> Any:
@@ -108,13 +126,6 @@ def _in_openvino(node: ir.Node, x: Any, other: Any = None) -> Any:
         case ops.AdaptivePool():
             return ov.reduce_mean(x, [2, 3], True)
     raise NotImplementedError(op.name)
-
-
-def _compiled(model: Any, threads: int) -> Engine:
-    # Left alone it runs float layers in bfloat16 where it can, which is another network.
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    request = openvino.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda x: request.infer([x], share_inputs=True)[0]
 
 
 def larq(python: Path, threads: int) -> Callable[[], object]:

@@ -3,10 +3,12 @@
 import fcntl
 import json
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
+MISSING = "not run"
 
 
 def cpu_name() -> str:
@@ -30,3 +32,8 @@ def update_record(benchmark: str, row: str, figures: dict[str, Any]) -> None:
         lines = (f"{json.dumps(key)}: {json.dumps(record[key])}" for key in record)
         file.truncate(0)
         file.write("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def markdown(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [headings, ["---", *["---:"] * (len(headings) - 1)], *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)

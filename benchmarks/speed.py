@@ -2,116 +2,148 @@
 
 import argparse
 import os
-import subprocess
-import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import peers
-import torch
-from networks import SCRATCH, built, frozen, settled
+from cache import Files, add_cache_option
+from cases import CASES, METHODS, matching
 from records import cpu_name, update_record
 from timing import interleaved
 
 import qcompile
+from qcompile.api.execution import Runner
 from qcompile.api.verification import verify
 from qcompile.codegen.peaks import measure_peaks
 from qcompile.codegen.targets import find_target
-from qcompile.ir import Array
-from qcompile.models import birealnet18, lenet300, resnet18
 
 HAS_AVX512 = find_target("host").has("avx512vpopcntdq")
-# Threads, and our target. oneDNN reads its limit once, so each has a process of its own.
-SETTINGS = {
-    f"{vectors}, {label}": (threads, target)
-    for vectors, target in (("AVX-512", "host"), ("AVX2", "x86"))
-    for threads, label in ((1, "1 thread"), (2, "2 threads"))
-    if HAS_AVX512 or target == "x86"
-}
-EXACT, QUANTIZED = 1e-3, 0.1  # the relative errors that a peer may have
+TARGETS = {"AVX-512": "host", "AVX2": "x86"} if HAS_AVX512 else {"AVX2": "x86"}
+PROFILE_SECONDS = 0.03
 
 
-def measure(setting: str, larq: Path | None) -> None:
-    threads, target = SETTINGS[setting]
-    torch.manual_seed(0)
-    images, digits = torch.randn(8, 3, 224, 224), torch.randn(8, 1, 28, 28)
-    image, digit = images[:1].numpy(), digits[:1].numpy()
-    engines = {}
+@dataclass(frozen=True)
+class Race:
+    """One case on one instruction set."""
 
-    def enter(name: str, engine: peers.Engine, x: Array, expected: Array, most: float) -> None:
-        error = np.linalg.norm(engine(x) - expected) / np.linalg.norm(expected)
-        if not error <= most:
-            sys.exit(f"{name} is off by {error:.3f}")
-        engines[name] = partial(engine, x)
+    files: Files
+    vectors: str  # a key of TARGETS
+    precisions: Sequence[str]
+    scratch: Path
 
-    def enter_ours(name: str, graph: qcompile.ir.Graph, x: Array) -> None:
-        folder = built(graph, target)
-        if not verify(folder, x).passed:
-            sys.exit(f"{name} disagrees with the interpreter")
-        engines[f"{name}/qcompile"] = partial(qcompile.runtime.load(folder, threads), x)
+    def folder(self, precision: str) -> Path:
+        return self.scratch / self.vectors / self.files.case.name / precision
 
-    model = birealnet18()
-    for unit in model.units:  # or one sign that rounds the other way would flip all that follow
-        torch.nn.init.constant_(unit.bn.weight, 0.1)
-    bireal = frozen(model, images, "bireal")
-    enter_ours("Bi-Real-18", bireal, image)
-    enter(
-        "Bi-Real-18/OpenVINO",
-        peers.openvino_binary(bireal, threads),
-        image,
-        bireal(image),
-        QUANTIZED,
-    )
-    if larq:
-        engines["Bi-Real-18/Larq"] = peers.larq(larq, threads)
-    outer = ["bireal", "int8:layers=@outer"]
-    enter_ours("Bi-Real-18, int8 outer layers", frozen(model, images, outer), image)
+    @property
+    def peers(self) -> list[str]:
+        """ONNX Runtime cannot be held to AVX2, so it sits out where the CPU has more."""
+        is_held = self.vectors == "AVX2" and find_target("host").vector_bits > 256
+        return [p for p in self.files.case.peers if not (is_held and p.startswith("onnxruntime"))]
 
-    resnet = settled(resnet18(), images)
-    file, logits = (
-        peers.to_onnx(resnet, image, Path(SCRATCH.name, "r.onnx")),
-        resnet(images[:1]).detach().numpy(),
-    )
-    enter_ours("ResNet-18, w1a2", frozen(resnet, images, ["dorefa:w=1,a=2", outer[1]]), image)
-    enter_ours("ResNet-18, int8", frozen(resnet, images, "int8:layers=*"), image)
-    engine = peers.openvino_int8(file, images.numpy(), threads)
-    enter("ResNet-18, int8/OpenVINO", engine, image, logits, QUANTIZED)
-    enter_ours("ResNet-18, float", frozen(resnet, images, "float"), image)
-    perceptron = settled(lenet300(), digits)
-    enter_ours("784-300-100-10, binary", frozen(perceptron, digits, "bnn", skip=()), digit)
-    if (
-        target == "host" or find_target("host").vector_bits == 256
-    ):  # ONNX Runtime cannot be held to AVX2
-        engine = peers.onnx_runtime_int8(file, images.numpy(), threads)
-        enter("ResNet-18, int8/ONNX Runtime", engine, image, logits, QUANTIZED)
-        enter(
-            "ResNet-18, float/ONNX Runtime", peers.onnx_runtime(file, threads), image, logits, EXACT
-        )
-        engine = peers.onnx_runtime(peers.to_onnx(perceptron, digit, file.with_stem("p")), threads)
-        expected = perceptron(digits[:1]).detach().numpy()
-        enter("784-300-100-10, float/ONNX Runtime", engine, digit, expected, EXACT)
 
-    times = interleaved(engines)
-    peaks = {kind: round(gmacs) for kind, gmacs in measure_peaks(find_target(target)).items()}
-    update_record("speed", setting, {"times": times, "peaks": peaks, "cpu": cpu_name()})
-    for name, figures in times.items():
-        print(f"{setting:18} {name:42} {figures['min_ms']:9.4f} {figures['median_ms']:9.4f}")
+def build_and_verify(race: Race, precision: str) -> float:
+    """Returns the seconds that building took."""
+    graph, start = race.files.graph(precision), time.perf_counter()
+    folder = qcompile.build(graph, TARGETS[race.vectors], race.folder(precision))
+    seconds = time.perf_counter() - start
+    if not verify(folder, race.files.samples[:1]).passed:
+        raise RuntimeError(f"{race.files.case.name}, {precision} disagrees with the interpreter")
+    return seconds
+
+
+def checked_peer(files: Files, name: str, threads: int) -> Callable[[], object]:
+    run = partial(peers.load(files.peer(name), threads), files.samples[:1])
+    files.check(name, run())
+    return run
+
+
+def time_race(race: Race, threads: int, larq: Path | None) -> dict[str, Any]:
+    x = race.files.samples[:1]
+    engines = {name: checked_peer(race.files, name, threads) for name in race.peers}
+    for precision in race.precisions:
+        engines[precision] = partial(qcompile.runtime.load(race.folder(precision), threads), x)
+    if larq and race.files.case.network == "bireal18":
+        engines["larq-binary"] = peers.larq(larq, threads)
+    return interleaved(engines, rounds=5, turn_seconds=0.03, threads=threads)
+
+
+def describe_build(folder: Path) -> dict[str, Any]:
+    """Its size, and what the cost model expected of it on one thread."""
+    runner = Runner(folder)
+    manifest = runner.manifest
+    figures = {"weight_bytes": manifest["weight_bytes"]}
+    if "estimated_ms" not in manifest:
+        return figures
+    step_ms = runner.time(PROFILE_SECONDS, profile=True)["step_ms"]
+    layers = [(layer["estimated_ms"], step_ms[layer["step"]]) for layer in manifest["layers"]]
+    layer_error = sum(abs(guess - ms) for guess, ms in layers) / sum(ms for _, ms in layers)
+    return figures | {
+        "estimated_ms": round(manifest["estimated_ms"], 5),
+        "layer_error": round(layer_error, 3),
+    }
+
+
+def process_held_to(vectors: str) -> ProcessPoolExecutor:
+    """oneDNN reads its limit once, so each instruction set is timed in a process of its own."""
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2" if vectors == "AVX2" else "ALL"
+    return ProcessPoolExecutor(1, get_context("spawn"))
+
+
+def run_races(races: list[Race], options: argparse.Namespace) -> None:
+    jobs = [(race, precision) for race in races for precision in race.precisions]
+    with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
+        seconds = list(pool.map(build_and_verify, *zip(*jobs, strict=True)))
+    record = print if options.no_record else update_record
+    for (race, precision), spent in zip(jobs, seconds, strict=True):
+        figures = describe_build(race.folder(precision)) | {"build_seconds": round(spent, 1)}
+        record("builds", f"{race.vectors}/{race.files.case.name}/{precision}", figures)
+
+    for vectors in options.vectors:
+        with process_held_to(vectors) as process:
+            for race in (race for race in races if race.vectors == vectors):
+                for threads in options.threads:
+                    times = process.submit(time_race, race, threads, options.larq).result()
+                    row = f"{vectors}/{threads}/{race.files.case.name}"
+                    print(row, *(f"{k} {x['min_ms']:.4g}" for k, x in times.items()), sep="  ")
+                    if not options.no_record:
+                        update_record("speed", row, {"times": times})
+        peaks = measure_peaks(find_target(TARGETS[vectors]))
+        gmacs = {kind: round(rate) for kind, rate in peaks.items()}
+        record("peaks", vectors, {"gmacs": gmacs, "cpu": cpu_name()})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"globs; by default all of {', '.join(CASES)}")
+    parser.add_argument("--precisions", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--vectors", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--no-held-out", action="store_true", help="for use while tuning")
+    parser.add_argument("--no-record", action="store_true", help="only print the figures")
+    parser.add_argument("--jobs", type=int, help="builds made at once; by default one a core")
     parser.add_argument("--larq", type=Path, metavar="PYTHON", help="of an environment with Larq")
-    parser.add_argument("--setting", choices=SETTINGS, help="by default each in turn")
+    add_cache_option(parser)
     options = parser.parse_args()
-    if options.setting and ("AVX2" in options.setting) == ("ONEDNN_MAX_CPU_ISA" in os.environ):
-        measure(options.setting, options.larq)
-        return
-    for setting in [options.setting] if options.setting else SETTINGS:
-        environment = {k: v for k, v in os.environ.items() if k != "ONEDNN_MAX_CPU_ISA"}
-        environment |= {"ONEDNN_MAX_CPU_ISA": "AVX2"} if "AVX2" in setting else {}
-        command = [sys.executable, *sys.argv, "--setting", setting]
-        subprocess.run(command, env=environment, check=True)
+
+    cases = [CASES[name] for name in matching(CASES, options.cases)]
+    with tempfile.TemporaryDirectory() as scratch:
+        races = [
+            Race(Files(options.cache, case), vectors, precisions, Path(scratch))
+            for vectors in options.vectors
+            for case in cases
+            if (precisions := [p for p in case.precisions if p in options.precisions])
+            and not (case.held_out and options.no_held_out)
+        ]
+        if not races:
+            parser.error("no case has one of those names and one of those precisions")
+        run_races(races, options)
 
 
 if __name__ == "__main__":

@@ -1,41 +1,21 @@
 """Writes the recorded figures into the docs, between `<!-- table: NAME -->` and `<!-- end -->`."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from matplotlib import rc_context
-from matplotlib.figure import Figure
-from records import read_record
+import speed_tables
+from records import MISSING, markdown, read_record
 
 DOCS = Path(__file__).parents[1] / "docs"
-MISSING = "not run"
-Rows = Iterable[Sequence[object]]
 
 PAPER_PMF = {
     "LeNet-300": ("98.55", "98.05", "98.13", "98.18", "98.21", "98.24"),
     "LeNet-5": ("99.39", "99.30", "99.27", "99.31", "99.28", "99.44"),
 }
-RATIOS = [  # our network, and what it is compared with
-    ("Bi-Real-18", "Bi-Real-18/OpenVINO"),
-    ("Bi-Real-18", "Bi-Real-18/Larq"),
-    ("Bi-Real-18", "ResNet-18, float/ONNX Runtime"),
-    ("Bi-Real-18, int8 outer layers", "Bi-Real-18/OpenVINO"),
-    ("Bi-Real-18, int8 outer layers", "ResNet-18, int8/OpenVINO"),
-    ("ResNet-18, w1a2", "ResNet-18, int8/qcompile"),
-    ("ResNet-18, int8", "ResNet-18, int8/OpenVINO"),
-    ("ResNet-18, int8", "ResNet-18, int8/ONNX Runtime"),
-    ("ResNet-18, float", "ResNet-18, float/ONNX Runtime"),
-    ("784-300-100-10, binary", "784-300-100-10, float/ONNX Runtime"),
-]
-
-
-def markdown(headings: Sequence[str], rows: Rows) -> str:
-    lines = [headings, ["---", *["---:"] * (len(headings) - 1)], *rows]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
 def seeds(study: str, row: str, key: str) -> list[Any]:
@@ -99,51 +79,6 @@ def agreement() -> str:
     headings = ["density", "share of edges firing", "agreement without edges", "with them"]
     accuracy = f"\nCompiled test accuracy: {cell('cibcnn-mnist', 'cibcnn')}%.\n"
     return markdown(["Layer", *headings], rows) + accuracy
-
-
-def speed() -> str:
-    record = read_record("speed")
-    times = [setting["times"] for setting in record.values()]
-
-    def both(figures: dict[str, float] | None) -> str:
-        return "{min_ms:.3g} ({median_ms:.3g})".format(**figures) if figures else ""
-
-    def ratio(ours: str, peer: str, setting: dict[str, Any]) -> str:
-        pair = [setting.get(name) for name in (peer, f"{ours}/qcompile")]
-        return f"{pair[0]['min_ms'] / pair[1]['min_ms']:.2f}" if all(pair) else ""
-
-    names = sorted({name for setting in times for name in setting}, key=lambda x: x.split("/"))
-    ms = ([name.replace("/", ": "), *(both(t.get(name)) for t in times)] for name in names)
-    peaks = (
-        [f"peak {kind} GMAC/s, one core", *(setting["peaks"][kind] for setting in record.values())]
-        for kind in ("float", "int8", "popcount")
-    )
-    ratios = (
-        [f"{ours} over {peer.replace('/', ' in ')}", *(ratio(ours, peer, t) for t in times)]
-        for ours, peer in RATIOS
-    )
-    cpus = ["CPU", *(setting["cpu"] for setting in record.values())]
-    return "\n".join(
-        [
-            markdown(["Least ms (median)", *record], [*ms, *peaks, cpus]),
-            markdown(["qcompile's speed-up, by the minima", *record], ratios),
-        ]
-    )
-
-
-def draw_speed() -> None:
-    settings = {k: x for k, x in read_record("speed").items() if k.endswith("1 thread")}
-    figure = Figure((7.5, 3.2 * len(settings)), layout="constrained")
-    figure.supxlabel("ms for one 224x224 image", size="medium")
-    for place, (title, setting) in enumerate(settings.items(), 1):
-        ms = {k.replace("/", ": "): x["min_ms"] for k, x in setting["times"].items() if "-18" in k}
-        names = sorted(ms, key=ms.__getitem__, reverse=True)
-        axes = figure.add_subplot(len(settings), 1, place, title=f"{title} ({setting['cpu']})")
-        colours = ["#1668b3" if name.endswith("qcompile") else "#a9b0ba" for name in names]
-        axes.bar_label(axes.barh(names, [ms[name] for name in names], color=colours), fmt=" %.3g")
-        axes.spines[["top", "right"]].set_visible(False)
-    with rc_context({"svg.hashsalt": "qcompile", "svg.fonttype": "none"}):
-        figure.savefig(DOCS / "images" / "speed.svg", metadata={"Date": None})
 
 
 def plain_table(benchmark: str, first: str, columns: dict[str, Callable[[Any], object]]) -> str:
@@ -216,7 +151,7 @@ TABLES: dict[str, Callable[[], str]] = {
         },
         {"AP": ("ap", ".3f"), "AP50": ("ap50", ".3f")} | BYTES,
     ),
-    "speed": speed,
+    **speed_tables.TABLES,
     "kernels": partial(
         by_cpu,
         "kernels",
@@ -225,18 +160,6 @@ TABLES: dict[str, Callable[[], str]] = {
     ),
     "interactions": partial(
         by_cpu, "interactions", "Bi-Real-18, least ms on one thread", lambda x: f"{x['min_ms']:.2f}"
-    ),
-    "arm": partial(
-        plain_table,
-        "arm",
-        "Per 1,024 MACs",
-        {
-            "vector ALU instructions": lambda x: x["instructions"],
-            "spills": lambda x: x["spills"],
-            "A53 cycles, estimated": lambda x: x.get("cortex-a53", ""),
-            "A72": lambda x: x.get("cortex-a72", ""),
-            "A76": lambda x: x["cortex-a76"],
-        },
     ),
     "scaling": partial(plain_table, "scaling", "", {"measured": lambda x: x["value"]}),
 }
@@ -250,4 +173,4 @@ def with_tables(text: str) -> str:
 if __name__ == "__main__":
     for page in DOCS.glob("**/*.md"):
         page.write_text(with_tables(page.read_text()))
-    draw_speed()
+    speed_tables.draw(DOCS / "images" / "speed.svg")

@@ -4,19 +4,21 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-TURN_SECONDS = 0.1
 REST_SECONDS = 0.03  # for the last engine's threads to stop spinning
 
 
 def interleaved(
-    engines: Mapping[str, Callable[[], object]], rounds: int = 12
+    engines: Mapping[str, Callable[[], object]],
+    rounds: int = 12,
+    turn_seconds: float = 0.1,
+    threads: int = 1,
 ) -> dict[str, dict[str, float]]:
     times: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(rounds):
         for name, run in engines.items():
-            time.sleep(REST_SECONDS)
+            time.sleep(REST_SECONDS if threads > 1 else 0)
             run()
-            deadline = time.perf_counter() + TURN_SECONDS
+            deadline = time.perf_counter() + turn_seconds
             while (start := time.perf_counter()) < deadline:
                 run()
                 times[name].append(1e3 * (time.perf_counter() - start))

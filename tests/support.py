@@ -163,6 +163,25 @@ def image_folders(root, classes=("cat", "dog"), side=12, count=6, splits=("train
     return str(root)
 
 
+COLOURS = np.array([[20, 20, 20], [250, 0, 0], [0, 0, 250], [0, 250, 0]], np.uint8)
+UNLABELLED = 3
+
+
+def scene(number):
+    """A red and a blue block on a dark ground, under an unlabelled green stripe."""
+    mask = np.zeros((18, 26), np.uint8)
+    mask[4:12, number : number + 8], mask[12:, 20 - number :], mask[:2] = 1, 2, UNLABELLED
+    return COLOURS[mask], mask
+
+
+def mask_folders(root, images="{}/{}.png", masks="{}annot/{}.png", splits=("train", "test")):
+    for split in splits:
+        for number in range(5):
+            for pattern, pixels in zip((images, masks), scene(number), strict=True):
+                save_image(Path(root, pattern.format(split, number)), pixels)
+    return str(root)
+
+
 def voc_folder(root, count=8, size=(96, 64)):
     """Pictures of a red and a blue square; returns each picture's boxes, counted from 0."""
     root, random, truth = Path(root), np.random.default_rng(0), {}

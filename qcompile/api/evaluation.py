@@ -1,101 +1,120 @@
 """Scores a model, in whatever form, on a data set."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from math import prod
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from qcompile import ir, runtime
 from qcompile.data import Data, Preprocess, Split, load_data
-from qcompile.data.boxes import LABEL
+from qcompile.data.classes import in_models_order
 from qcompile.data.preprocess import Statistic, with_statistics
+from qcompile.data.splitting import unseen_by
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
-from qcompile.tasks.detection import Detector
-from qcompile.tasks.detection.precision import average_precision
+from qcompile.tasks import ModelInfo, Task, task_for
+
+log = logging.getLogger(__name__)
 
 Predict = Callable[[Array], Any]
+"""From a batch to the model's output, or a tuple of its outputs."""
+
 VALUES_PER_BATCH = 200_000
+VALUES_WORTH_A_BUILD = 5e8  # the interpreter computes about this many while a build is made
 
 
-def evaluate(
-    predict: Predict,
-    shape: tuple[int, ...],
-    metadata: Mapping[str, Any],
+@dataclass(frozen=True)
+class LabelledData:
+    """A data set as one model needs it: at its size, and with its numbers for the classes."""
+
+    data: Data
+    task: Task
+    preprocess: Preprocess
+
+
+def data_for(
+    model: ModelInfo,
     spec: str,
     mean: Statistic | None = None,
     std: Statistic | None = None,
-) -> dict[str, float]:
-    """Metrics on the test split, for a model that takes samples of `shape`."""
-    stored = Preprocess.stored_in(metadata)
-    centre = stored.centre if stored else 1.0
-    data = load_data(spec, shape if len(shape) == 3 else None, centre)
+    ignore_label: int | None = None,
+) -> LabelledData:
+    """Load `spec`. The other arguments override what the model has stored."""
+    shape, *others = model.input_shapes
+    if others:
+        raise QCompileError(f"the model has {len(others) + 1} inputs, but a data set gives one")
+    if ignore_label is not None:
+        model = replace(model, metadata={**model.metadata, "ignore_label": ignore_label})
+    stored = Preprocess.stored_in(model.metadata) or Preprocess(floats_are_ready=True)
+    data = load_data(
+        spec,
+        shape if len(shape) == 3 else None,
+        stored.centre,
+        white_level=stored.white_level,
+        ignore_label=model.metadata.get("ignore_label"),
+    )
     if shape not in (data.test.shape, (prod(data.test.shape),)):
         raise QCompileError(
             f"the model takes samples of shape {shape}; {spec} has {data.test.shape}"
         )
+    task = task_for(model, data)
     if data.is_pixels:
-        preprocess = Preprocess.required(with_statistics(metadata, mean, std))
+        preprocess = Preprocess.required(with_statistics(model.metadata, mean, std))
     else:
-        own = stored if stored and not stored.floats_are_ready else Preprocess()
-        preprocess = own.with_statistics(mean, std)
-    detector = Detector.stored_in(metadata)
-    check_task(detector, data)
-    return score(
-        lambda x: predict(x.reshape(-1, *shape)),
-        data.test,
-        preprocess,
-        detector,
-        _renumbering(data, metadata.get("classes")),
-    )
+        preprocess = Preprocess() if stored.floats_are_ready else stored
+        preprocess = preprocess.with_statistics(mean, std)
+    return LabelledData(in_models_order(data, model.classes, task.class_count), task, preprocess)
 
 
-def check_task(detector: Detector | None, data: Data) -> None:
-    if data.has_boxes and not detector:
-        raise QCompileError("the data has boxes, which need a detector such as retinanet18")
-    if detector and not data.has_boxes:
-        raise QCompileError("the model is a detector, which needs Pascal VOC or COCO data")
+def evaluate(model: Any, labelled: LabelledData, threads: int = 1) -> dict[str, float]:
+    """The metrics of a graph or a loaded build, on samples that it did not train on."""
+    split = unseen_by(labelled.task.model.metadata, labelled.data)
+    if not isinstance(model, ir.Graph):
+        return score(model, labelled.task, split, labelled.preprocess)
+    with predictor(model, len(split), threads) as predict:
+        return score(predict, labelled.task, split, labelled.preprocess)
 
 
-def score(
-    predict: Predict,
-    split: Split,
-    preprocess: Preprocess,
-    detector: Detector | None = None,
-    renumbering: Array | None = None,
-) -> dict[str, float]:
+def score(predict: Predict, task: Task, split: Split, preprocess: Preprocess) -> dict[str, float]:
     """The task's metrics, its headline first."""
-
-    def renumbered(labels: Array) -> Array:
-        return labels if renumbering is None else renumbering[labels.astype(int)]
-
-    batches = split.batches(max(1, VALUES_PER_BATCH // prod(split.shape)))
-    results = ((predict(preprocess(samples)), labels) for samples, labels in batches)
-    if not detector:
-        correct = sum((_best_class(x) == renumbered(labels)).sum() for x, labels in results)
-        return {"top1": int(correct) / len(split)}
-    found, truth = [], []
-    for outputs, labels in results:
-        for *sample, objects in zip(*outputs, labels, strict=True):
-            found.append(detector.boxes(sample, (split.shape[2], split.shape[1])))
-            truth.append(objects[objects[:, LABEL] >= 0])
-            truth[-1][:, LABEL] = renumbered(truth[-1][:, LABEL])
-    return average_precision(found, truth)
+    return task.scores(tally(predict, task, split, preprocess))
 
 
-def _best_class(outputs: Any) -> Array:
-    logits = outputs[0] if isinstance(outputs, tuple) else outputs
-    return logits.reshape(len(logits), -1).argmax(1)
+def tally(predict: Predict, task: Task, split: Split, preprocess: Preprocess) -> list[Any]:
+    """The task's tally of each batch of the split."""
+    tallies = []
+    for samples, labels in split.batches(batch_size_for(split.shape)):
+        outputs = predict(preprocess(samples).reshape(-1, *task.model.input_shapes[0]))
+        tallies.append(task.tally(as_tuple(outputs), labels))
+    return tallies
 
 
-def _renumbering(data: Data, known: Sequence[str] | None) -> Array | None:
-    """The model's number for each of the data's classes, which may be only some of its own."""
-    if not known or _are_numbers(data.classes) != _are_numbers(known):
-        return None
-    if unknown := [name for name in data.classes if name not in known]:
-        raise QCompileError(f"the model was not trained on the classes {', '.join(unknown[:10])}")
-    return np.array([list(known).index(name) for name in data.classes])
+def batch_size_for(shape: tuple[int, ...]) -> int:
+    return max(1, VALUES_PER_BATCH // prod(shape))
 
 
-def _are_numbers(names: Sequence[str]) -> bool:
-    return all(map(str.isdigit, names))
+def as_tuple(outputs: Any) -> tuple[Array, ...]:
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+@contextmanager
+def predictor(graph: ir.Graph, samples: int, threads: int = 1) -> Iterator[Predict]:
+    """The quicker way to run `graph` on so many samples: the interpreter, or a temporary build."""
+    values = sum(node.type.pixels * node.type.channels for node in graph.nodes)
+    if samples * values < VALUES_WORTH_A_BUILD:
+        yield graph
+        return
+    from qcompile.api.building import build  # TVM is slow to import
+
+    with tempfile.TemporaryDirectory() as scratch:
+        predict: Predict
+        try:
+            predict = runtime.load(build(graph, "host", Path(scratch) / "build"), threads)
+        except QCompileError as error:
+            log.warning("scoring in the interpreter, since the model does not build: %s", error)
+            predict = graph
+        yield predict

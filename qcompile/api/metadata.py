@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 
 from qcompile import ir
-from qcompile.codegen.interface import Interface, PyramidLevel
+from qcompile.codegen.interface import Interface
 from qcompile.data.preprocess import Preprocess, Statistic, with_statistics
 from qcompile.errors import QCompileError
-from qcompile.tasks.detection import Detector
+from qcompile.tasks import ModelInfo, task_of
 
 MOST_IMAGE_CHANNELS = 4
 
@@ -26,22 +25,19 @@ def with_metadata(
     if classes is not None:
         if isinstance(classes, str):
             raise QCompileError(f"classes is a list of names, not the one text {classes!r}")
-        names = [str(name) for name in classes]
-        detector = Detector.stored_in(metadata)
-        count = detector.classes if detector else prod(graph.output_shapes[0])
-        if len(names) != count:
-            raise QCompileError(f"the model has {count} classes, but {len(names)} were named")
-        metadata = {**metadata, "classes": names}
+        metadata = {**metadata, "classes": [str(name) for name in classes]}
+        count = task_of(replace(ModelInfo.of(graph), metadata=metadata)).class_count
+        if len(metadata["classes"]) != count:
+            raise QCompileError(
+                f"the model has {count} classes, but {len(metadata['classes'])} were named"
+            )
     return replace(graph, metadata=metadata)
 
 
 def interface_of(graph: ir.Graph) -> Interface:
     """What the build's C API will know."""
-    pyramid: tuple[PyramidLevel, ...] = ()
-    if detector := Detector.stored_in(graph.metadata):
-        detector.check(graph.input_shapes, graph.output_shapes)
-        pyramid = tuple(map(PyramidLevel, detector.strides, map(np.array, detector.sizes)))
-    return Interface(_pixel_values(graph), tuple(graph.metadata.get("classes", ())), pyramid)
+    model = ModelInfo.of(graph)
+    return task_of(model).c_interface(Interface(_pixel_values(graph), model.classes))
 
 
 def _pixel_values(graph: ir.Graph) -> ir.Array | None:

@@ -1,97 +1,173 @@
-"""From users' files to a model's inputs, and from its outputs to words and files."""
+"""`run`: from users' files to a model's inputs, and from its outputs to words and files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qcompile.common.files import staged
+from qcompile.api.evaluation import as_tuple
+from qcompile.common.parallel import map_ahead
 from qcompile.data import Preprocess
 from qcompile.data.images import read_image
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
-from qcompile.tasks.detection.photos import draw_boxes, find_in_photo
+from qcompile.tasks import Task
+from qcompile.tasks.base import Request
+from qcompile.tasks.results import ARRAY_SUFFIXES, PICTURE_SUFFIXES, check_replaceable, save_arrays
 
-CLASSES_SHOWN = 3
-
-
-def read_inputs(
-    paths: Sequence[Path], shapes: Sequence[tuple[int, ...]], metadata: Mapping[str, Any]
-) -> tuple[list[str], list[Array]]:
-    """A label for each sample, and a batch for each input. Inputs take the files in turn."""
-    if len(paths) % len(shapes):
-        raise QCompileError(f"the model has {len(shapes)} inputs; give a file for each")
-    batches = [_read(path, shapes[n % len(shapes)], metadata) for n, path in enumerate(paths)]
-    labels = [
-        f"{path}[{index}]" if len(batch) > 1 else str(path)
-        for path, batch in list(zip(paths, batches, strict=True))[:: len(shapes)]
-        for index in range(len(batch))
-    ]
-    return labels, [np.concatenate(batches[n :: len(shapes)]) for n in range(len(shapes))]
+VALUES_PER_CALL = 1_000_000  # enough that starting an emulator for each call costs little
 
 
-def _read(path: Path, shape: tuple[int, ...], metadata: Mapping[str, Any]) -> Array:
-    if path.suffix.lower() != ".npy":
-        preprocess = Preprocess.required(metadata)
-        return preprocess(read_image(path, shape, preprocess.centre)[None])
+@dataclass(frozen=True)
+class _Samples:
+    """What one file for each of the model's inputs holds."""
+
+    path: Path  # the first input's
+    batches: list[Array]
+
+
+def run_files(
+    predict: Callable[..., Any],
+    task: Task,
+    paths: Sequence[Path],
+    out: Path | None = None,
+    drawing: Path | None = None,
+    least_score: float = 0.5,
+) -> Iterator[str]:
+    """The lines to print for each sample. The model's inputs take the files in turn.
+
+    `out` gets the task's result for each photo if the task has one of that kind, and otherwise the
+    raw outputs. With several photos, a result for each needs a folder, and so does `drawing`.
+    """
+    inputs = len(task.model.input_shapes)
+    if len(paths) % inputs:
+        raise QCompileError(f"the model has {inputs} inputs; give a file for each")
+    are_photos = inputs == 1 and not any(map(_is_array, paths))
+    if drawing and not (are_photos and task.can_draw):
+        raise QCompileError("--draw needs a photo, and a model that finds boxes or masks")
+    suffixes = task.result_suffixes if are_photos else ()
+    is_for_each = out and suffixes and (_is_folder(out) or out.suffix.lower() in suffixes)
+    results = _file_for_each(paths, out if is_for_each else None, suffixes, "--out")
+    drawings = _file_for_each(paths, drawing, PICTURE_SUFFIXES, "--draw")
+    raw_file = None if is_for_each else out
+    if raw_file:
+        _check_holds_outputs(raw_file, task, suffixes)
+    _check_nothing_is_lost([raw_file, *results.values(), *drawings.values()], paths, task)
+
+    kept = []
+    for path, outputs in _predictions(predict, task, paths):
+        kept += [outputs] if raw_file else []
+        samples = list(zip(*outputs, strict=True))
+        if are_photos:
+            preprocess = Preprocess.required(task.model.metadata)
+            request = Request(path, preprocess, least_score, results.get(path), drawings.get(path))
+            yield from (f"{path}: {line}" for line in task.report(samples[0], request))
+            continue
+        for index, sample in enumerate(samples):
+            yield f"{path}{f'[{index}]' if samples[1:] else ''}: {task.describe(sample)}"
+    if raw_file:
+        save_arrays([np.concatenate(parts) for parts in zip(*kept, strict=True)], raw_file)
+
+
+def _predictions(
+    predict: Callable[..., Any], task: Task, paths: Sequence[Path]
+) -> Iterator[tuple[Path, list[Array]]]:
+    """The outputs for each file. Only a few files are in memory at a time."""
+    inputs = len(task.model.input_shapes)
+    groups = [paths[start : start + inputs] for start in range(0, len(paths), inputs)]
+    waiting: list[_Samples] = []
+    values = 0
+    for count, samples in enumerate(map_ahead(lambda group: _read(group, task), groups), 1):
+        waiting.append(samples)
+        values += samples.batches[0].size
+        if values < VALUES_PER_CALL and count < len(groups):
+            continue
+        joined = map(np.concatenate, zip(*(each.batches for each in waiting), strict=True))
+        outputs, start = as_tuple(predict(*joined)), 0
+        for each in waiting:
+            end = start + len(each.batches[0])
+            yield each.path, [output[start:end] for output in outputs]
+            start = end
+        waiting, values = [], 0
+
+
+def _read(paths: Sequence[Path], task: Task) -> _Samples:
+    batches = []
+    for path, shape in zip(paths, task.model.input_shapes, strict=True):
+        if _is_array(path):
+            batches.append(_read_array(path, shape))
+            continue
+        preprocess = Preprocess.required(task.model.metadata)
+        if len(paths) == 1:
+            batches.append(task.read_photo(path, preprocess)[None])
+        else:
+            pixels = read_image(path, shape, preprocess.centre, None, preprocess.white_level)
+            batches.append(preprocess(pixels[None]))
+    if len(set(map(len, batches))) > 1:
+        raise QCompileError(f"{' and '.join(map(str, paths))} hold different numbers of samples")
+    return _Samples(paths[0], batches)
+
+
+def _read_array(path: Path, shape: tuple[int, ...]) -> Array:
     try:
-        array = np.load(path).astype(np.float32)
+        array = np.load(path)
+        floats = array.astype(np.float32, copy=False)
     except (OSError, ValueError, EOFError) as error:
         raise QCompileError(f"cannot read {path}: {error}") from error
     if shape not in (array.shape, array.shape[1:]):
         raise QCompileError(
             f"{path} has shape {array.shape}; the model takes {shape}, or a batch of that"
         )
-    return array.reshape(-1, *shape)
+    if array.dtype == np.uint8 and len(shape) == 3:
+        raise QCompileError(
+            f"{path} holds bytes, like raw pixels; give an image, or floats ready for the model"
+        )
+    return floats.reshape(-1, *shape)
 
 
-def describe(outputs: Sequence[Array], metadata: Mapping[str, Any]) -> str:
-    """One sample's likeliest classes, or else the shapes of its outputs."""
-    scores = outputs[0].reshape(-1).astype(np.float64)
-    if outputs[0].ndim and scores.size != len(outputs[0]):
-        return ", ".join(f"array of shape {output.shape}" for output in outputs)
-    if scores.size == 1:
-        return f"{scores[0]:.6g}"
-    shares = scores
-    if scores.min() < 0 or abs(scores.sum() - 1) > 1e-4:  # not yet through a softmax
-        shares = np.exp(scores - scores.max())
-        shares /= shares.sum()
-    names = dict(enumerate(metadata.get("classes", ())))
-    best = np.argsort(-scores, kind="stable")[:CLASSES_SHOWN]
-    return ", ".join(f"{names.get(index, index)} ({shares[index]:.1%})" for index in best)
+def _is_array(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
 
 
-def detect(
-    module: Any,
-    metadata: Mapping[str, Any],
-    photos: Sequence[Path],
-    least_score: float,
-    out: Path | None,
-    drawing: Path | None,
-) -> Iterator[str]:
-    """A line for each box. Those of one photo may also be saved as an array, or drawn."""
-    if photos[1:] and (out or drawing):
-        raise QCompileError("--out and --draw take a detector's boxes for one photo at a time")
-    names = metadata.get("classes") or list(map(str, range(metadata["detector"]["classes"])))
-    for photo in photos:
-        boxes = find_in_photo(module, module.input_shapes[0], metadata, photo, least_score)
-        if out:
-            save_outputs([boxes], out, photos)
-        if drawing:
-            draw_boxes(photo, boxes, names, drawing)
-        for *corners, label, score in boxes.tolist():
-            yield f"{photo}: {names[int(label)]} ({score:.1%}) at " + " ".join(
-                f"{x:.0f}" for x in corners
-            )
-        if not len(boxes):
-            yield f"{photo}: nothing found"
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() or not (path.suffix or path.exists())
 
 
-def save_outputs(outputs: Sequence[Array], path: Path, inputs: Sequence[Path]) -> None:
-    if any(path.resolve() == source.resolve() for source in inputs):
-        raise QCompileError(f"{path} is also an input; choose another --out")
-    if len(outputs) > 1 and path.suffix != ".npz":
-        raise QCompileError(f"the model has {len(outputs)} outputs; save them with --out FILE.npz")
-    with staged(path) as draft, draft.open("wb") as file:
-        np.savez(file, *outputs) if path.suffix == ".npz" else np.save(file, outputs[0])
+def _file_for_each(
+    photos: Sequence[Path], destination: Path | None, suffixes: Sequence[str], flag: str
+) -> dict[Path, Path]:
+    if destination is None:
+        return {}
+    if _is_folder(destination):
+        return {photo: destination / f"{photo.stem}{suffixes[0]}" for photo in photos}
+    if destination.suffix.lower() not in suffixes:
+        raise QCompileError(f"{flag} {destination}: end its name in one of {', '.join(suffixes)}")
+    if photos[1:]:
+        raise QCompileError(f"{flag} writes a file for each photo; for several, give it a folder")
+    return {photos[0]: destination}
+
+
+def _check_holds_outputs(path: Path, task: Task, other_suffixes: Sequence[str]) -> None:
+    count = len(task.model.output_shapes)
+    if count > 1 and path.suffix.lower() != ".npz":
+        raise QCompileError(f"the model has {count} outputs; save them with --out FILE.npz")
+    if path.suffix.lower() not in ARRAY_SUFFIXES:
+        suffixes = ", ".join(dict.fromkeys([*other_suffixes, *ARRAY_SUFFIXES]))
+        raise QCompileError(f"--out {path}: end its name in one of {suffixes}")
+
+
+def _check_nothing_is_lost(
+    written: Sequence[Path | None], inputs: Sequence[Path], task: Task
+) -> None:
+    if not (files := [path for path in written if path]):
+        return
+    sources, counts = {path.resolve() for path in inputs}, Counter(map(Path.resolve, files))
+    for path in files:
+        if path.resolve() in sources:
+            raise QCompileError(f"{path} is also an input; choose another name")
+        if counts[path.resolve()] > 1:
+            raise QCompileError(f"two results would both be written to {path}")
+        check_replaceable(path, task.model.input_shapes)

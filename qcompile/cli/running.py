@@ -1,6 +1,7 @@
 """The commands that execute a model: `run`, `eval`, `verify` and `bench`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,36 +29,32 @@ def run(
         Argument(metavar="INPUT...", help="Images, or .npy arrays that are ready for the model."),
     ],
     out: Annotated[
-        Path | None, Option(metavar="FILE.npy", help="Save the output; FILE.npz for several.")
+        Path | None,
+        Option(
+            metavar="FILE|DIR",
+            help="Save outputs or boxes as FILE.npy, several outputs as FILE.npz, a mask as "
+            "FILE.png, or each photo's boxes or mask in a folder.",
+        ),
     ] = None,
     draw: Annotated[
-        Path | None, Option(metavar="FILE.png", help="Draw a detector's boxes on the photo.")
+        Path | None, Option(metavar="FILE.png|DIR", help="Draw the boxes or the mask on the photo.")
     ] = None,
     min_score: Annotated[float, Option(min=0.001, max=0.999, help="Of a detector's boxes.")] = 0.5,
     mean: Mean = None,
     std: Std = None,
     threads: Threads = 1,
 ) -> None:
-    """Run a build on files, and print each sample's likeliest classes, or its boxes."""
-    from qcompile.api import prediction
+    """Run a build on files, and print each sample's likeliest classes, boxes or regions."""
     from qcompile.api.execution import open_build
+    from qcompile.api.prediction import run_files
     from qcompile.data.preprocess import with_statistics
+    from qcompile.tasks import ModelInfo, task_of
 
     module = open_build(build, threads)
-    metadata = with_statistics(module.manifest["metadata"], mean, std)
-    if "detector" in metadata and all(path.suffix.lower() != ".npy" for path in inputs):
-        for line in prediction.detect(module, metadata, inputs, min_score, out, draw):
-            print(line)
-        return
-    if draw:
-        raise QCompileError("--draw needs a detector and a photo")
-    labels, arrays = prediction.read_inputs(inputs, module.input_shapes, metadata)
-    result = module(*arrays)
-    outputs = result if isinstance(result, tuple) else (result,)
-    if out:
-        prediction.save_outputs(outputs, out, inputs)
-    for label, *sample in zip(labels, *outputs, strict=True):
-        print(f"{label}: {prediction.describe(sample, metadata)}")
+    model = ModelInfo.of(module)
+    task = task_of(replace(model, metadata=with_statistics(model.metadata, mean, std)))
+    for line in run_files(module, task, inputs, out, draw, min_score):
+        print(line)
 
 
 def eval(
@@ -65,23 +62,21 @@ def eval(
     data: Annotated[str, Option(help="A built-in name, a path or a factory.")],
     mean: Mean = None,
     std: Std = None,
+    ignore_label: Annotated[
+        int | None, Option(min=0, max=255, help="The value in masks that means unlabelled.")
+    ] = None,
     threads: Threads = 1,
     as_json: AsJson = False,
 ) -> None:
     """Score a run's frozen model, or a build, on a data set's test split."""
-    from qcompile.api.evaluation import Predict, evaluate
+    from qcompile.api.evaluation import data_for, evaluate
     from qcompile.api.execution import open_build
     from qcompile.api.runs import Run
+    from qcompile.tasks import ModelInfo
 
-    model: Predict
-    if is_build(folder):
-        module = open_build(folder, threads)
-        model, shapes, metadata = module, module.input_shapes, module.manifest["metadata"]
-    else:
-        graph = Run(folder).graph()
-        model, shapes, metadata = graph, list(graph.input_shapes), graph.metadata
-    metrics = evaluate(model, shapes[0], metadata, data, mean, std)
-    print_figures(metrics, as_json)
+    model = open_build(folder, threads) if is_build(folder) else Run(folder).graph()
+    labelled = data_for(ModelInfo.of(model), data, mean, std, ignore_label)
+    print_figures(evaluate(model, labelled, threads), as_json)
 
 
 def verify(

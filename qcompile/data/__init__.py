@@ -4,24 +4,36 @@ from dataclasses import replace
 from pathlib import Path
 
 from qcompile.common import specs
-from qcompile.data import arrays, cifar, coco, downloads, folders, idx, voc
-from qcompile.data.base import Data, Split
+from qcompile.data import arrays, cifar, coco, downloads, folders, idx, masks, voc
+from qcompile.data.base import Data, Reading, Split
 from qcompile.data.preprocess import Preprocess
 from qcompile.errors import QCompileError, unknown_name
 
-__all__ = ["Data", "Preprocess", "Split", "holds_boxes", "load_data"]
+__all__ = ["Data", "Preprocess", "Split", "labels_whole_images", "load_data"]
 
 
-def load_data(spec: str, shape: tuple[int, ...] | None = None, centre: float | None = None) -> Data:
-    """Image files are cut to their `centre` and brought to `shape`; 0 channels means their own."""
+def load_data(
+    spec: str,
+    shape: tuple[int, ...] | None = None,
+    centre: float | None = None,
+    *,
+    white_level: int | None = None,
+    ignore_label: int | None = None,
+) -> Data:
+    """Image files are cut to their `centre` and brought to `shape`; 0 channels means their own.
+
+    `white_level` is the value of white in images of more than 8 bits, and `ignore_label` the value
+    in masks that means unlabelled. Whatever is None is chosen to suit the data.
+    """
+    reading = Reading(shape, centre, white_level, ignore_label)
     if spec == "digits":
         return arrays.digits()
     if source := downloads.SOURCES.get(spec):
-        data = _load_path(downloads.fetch(spec, source), shape, centre)
+        data = _load_path(downloads.fetch(spec, source), reading)
         return replace(data, classes=source.classes or data.classes)
     path = Path(spec).expanduser()
     if path.exists():
-        return _load_path(path, shape, centre)
+        return _load_path(path, reading)
     if ":" in spec:
         return arrays.from_datasets(specs.create("data set", spec, {}))
     if len(path.parts) > 1 or path.suffix:
@@ -29,25 +41,22 @@ def load_data(spec: str, shape: tuple[int, ...] | None = None, centre: float | N
     raise unknown_name("data set", spec, ["digits", *downloads.SOURCES])
 
 
-def holds_boxes(spec: str) -> bool:
+def labels_whole_images(spec: str) -> bool:
+    """False for boxes and masks, whose images should not be cut to a classifier's size."""
     path = Path(spec).expanduser()
-    return voc.recognises(path) or coco.recognises(path)
+    return not any(layout.recognises(path) for layout in (voc, coco, masks))
 
 
-def _load_path(path: Path, shape: tuple[int, ...] | None, centre: float | None) -> Data:
+def _load_path(path: Path, reading: Reading) -> Data:
     if path.suffix.lower() == ".npz":
         return arrays.load_npz(path)
-    if idx.recognises(path):
-        return idx.load(path)
-    if cifar.recognises(path):
-        return cifar.load(path)
-    if voc.recognises(path):
-        return voc.load(path, shape)
-    if coco.recognises(path):
-        return coco.load(path, shape)
-    if folders.recognises(path):
-        return folders.load(path, shape, centre)
+    for layout in (idx, cifar):
+        if layout.recognises(path):
+            return layout.load(path)
+    for layout in (voc, coco, masks, folders):
+        if layout.recognises(path):
+            return layout.load(path, reading)
     raise QCompileError(
-        f"{path} is not in a known format: expected IDX files, CIFAR batches, an .npz file, "
-        "Pascal VOC, COCO JSON, or image folders train/CLASS/ with val/ or test/"
+        f"{path} is not in a known format: expected a folder of images for each class, images "
+        "with masks, Pascal VOC, COCO JSON, IDX files, CIFAR batches or an .npz file"
     )

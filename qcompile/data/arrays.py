@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from qcompile.data.base import ArraySplit, Data, Split, numbered_classes, shifted
+from qcompile.data.base import TEST_SHARE, ArraySplit, Data, Split, numbered_classes, shifted
+from qcompile.data.images import to_pixels
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
 
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
-TEST_SHARE = 0.2
 
 
 def digits() -> Data:
@@ -33,6 +34,8 @@ def load_npz(path: Path) -> Data:
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise QCompileError(f"cannot read {path}: {error}") from error
     is_pixels = x_train.dtype == np.uint8
+    if is_pixels != (x_test.dtype == np.uint8):
+        raise QCompileError(f"{path}: x_train is {x_train.dtype}, but x_test is {x_test.dtype}")
     train, test = (
         ArraySplit(_channels_first(x, is_pixels), _labels(y, path), 255 if is_pixels else 1)
         for x, y in ((x_train, y_train), (x_test, y_test))
@@ -66,16 +69,24 @@ class DatasetSplit(Split):
         ):
             raise QCompileError(f"expected a Dataset with samples, got {type(dataset).__name__}")
         self.dataset = dataset
-        self.shape = np.asarray(dataset[0][0]).shape
+        self.is_pixels = isinstance(dataset[0][0], Image.Image)
+        self.shape = _as_floats(dataset[0][0]).shape
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def load(self, indices: Array, crop: np.random.Generator | None = None) -> tuple[Array, Array]:
         pairs = [self.dataset[index] for index in indices.tolist()]
-        samples = np.stack([np.asarray(sample) for sample, _ in pairs]).astype(np.float32)
+        samples = np.stack([_as_floats(sample) for sample, _ in pairs])
         labels = np.array([int(label) for _, label in pairs])
         return shifted(samples, crop) if crop else samples, labels
+
+
+def _as_floats(sample: Any) -> Array:
+    """A Pillow image becomes pixels in [0, 1]; anything else is ready as it is."""
+    if not isinstance(sample, Image.Image):
+        return np.asarray(sample, np.float32)
+    return to_pixels(sample, (1 if sample.mode == "L" else 3, sample.height, sample.width))
 
 
 def from_datasets(made: Any) -> Data:
@@ -86,9 +97,11 @@ def from_datasets(made: Any) -> Data:
     names = getattr(splits[0].dataset, "classes", None)
     labels = (labels for split in splits for _, labels in split.batches(256))
     classes = tuple(map(str, names)) if names else numbered_classes(*labels)
+    is_pixels = splits[0].is_pixels
     if len(splits) == 1:
-        return _split_off_test(splits[0], classes, is_pixels=False)
-    return Data(splits[0], splits[-1], classes, splits[1] if splits[2:] else None, is_pixels=False)
+        return _split_off_test(splits[0], classes, is_pixels)
+    validation = splits[1] if splits[2:] else None
+    return Data(splits[0], splits[-1], classes, validation, is_pixels=is_pixels)
 
 
 def _split_off_test(whole: Split, classes: tuple[str, ...], is_pixels: bool) -> Data:

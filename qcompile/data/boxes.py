@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from qcompile.data.base import Data, Split
+from qcompile.data import survey
+from qcompile.data.base import Data, Reading, Split
 from qcompile.data.images import letterbox, open_image
+from qcompile.data.splitting import split_off_test
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
 
@@ -30,8 +32,13 @@ class Annotated:
 
 
 class BoxSplit(Split):
-    def __init__(self, images: Sequence[Annotated], shape: tuple[int, ...]) -> None:
-        self.images, self.shape = images, shape
+    """Whole images in a grey frame. A label is the image's objects, in the frame's pixels."""
+
+    def __init__(
+        self, images: Sequence[Annotated], shape: tuple[int, ...], white_level: int | None
+    ) -> None:
+        self.images, self.shape, self.white_level = images, shape, white_level
+        self.paths = [entry.path for entry in images]
 
     def __len__(self) -> int:
         return len(self.images)
@@ -47,10 +54,15 @@ class BoxSplit(Split):
         super().flip(samples, labels, chosen)
         labels[chosen, :, 0:3:2] = self.shape[2] - labels[chosen][..., 2::-2]
 
+    def renumber(self, labels: Array, numbers: Array) -> Array:
+        objects = labels.copy()
+        objects[..., LABEL] = super().renumber(labels[..., LABEL].astype(int), numbers)
+        return objects
+
     def _load(self, entry: Annotated, crop: np.random.Generator | None) -> tuple[Array, Array]:
         zoom = MOST_ZOOM ** crop.uniform(-1, 1) if crop else 1.0
         place = (crop.random(), crop.random()) if crop else (0.0, 0.0)
-        with open_image(entry.path) as image:
+        with open_image(entry.path, self.white_level) as image:
             stated = np.array(image.size) / entry.size
             if max(stated) > 1.05 * min(stated):
                 raise QCompileError(
@@ -63,30 +75,40 @@ class BoxSplit(Split):
         return pixels, _within(objects, (self.shape[2], self.shape[1]))
 
 
-def assemble(
-    splits: Sequence[list[Annotated]], classes: Sequence[str], shape: tuple[int, ...] | None
-) -> Data:
-    """From the training images, maybe validation images, and test images."""
+def assemble(splits: Sequence[list[Annotated]], classes: Sequence[str], reading: Reading) -> Data:
+    """From the training images, then any for validation and for testing."""
     everything = [entry for split in splits for entry in split]
     if missing := [entry.path for entry in everything if not entry.path.is_file()]:
         more = f", and so are {len(missing) - 1} more" if missing[1:] else ""
         raise QCompileError(f"the image {missing[0]} is missing{more}")
     if not all(splits) or not classes:
         raise QCompileError("each split needs an image, and the data set a class")
+    shape = reading.shape
     if shape is None:
         size = np.median([entry.size for entry in splits[0]], axis=0)
         width, height = np.ceil(size * min(1, LONGEST_SIDE / size.max()) / SIDE_MULTIPLE)
         shape = 3, int(height) * SIDE_MULTIPLE, int(width) * SIDE_MULTIPLE
     _report_repairs(everything)
-    train, *others = (
-        BoxSplit(
-            [replace(e, objects=_within(e.objects, e.size)) for e in split],
-            (shape[0] or 3, *shape[1:]),
-        )
-        for split in splits
+    shape = (shape[0] or 3, *shape[1:])
+    white_level = reading.white_level or survey.find_white_level([e.path for e in everything])
+    repaired = [[replace(e, objects=_within(e.objects, e.size)) for e in split] for split in splits]
+    data = Data.of_files(
+        [BoxSplit(split, shape, white_level) for split in repaired],
+        classes,
+        task="detection",
+        white_level=white_level,
     )
-    validation = others[0] if others[1:] else None
-    return Data(train, others[-1], tuple(classes), validation, ("crop", "flip"), has_boxes=True)
+    return data if splits[1:] else split_off_test(data)
+
+
+def is_set(name: str, flag: object) -> bool:
+    """A flag as tools write it: a number or a truth value, maybe as text, or absent."""
+    text = "" if flag is None else str(flag).strip().lower()
+    if text in ("1", "1.0", "true", "yes"):
+        return True
+    if text in ("", "0", "0.0", "false", "no", "unspecified"):
+        return False
+    raise ValueError(f"{name} is {flag!r}, not 0 or 1")
 
 
 def as_objects(rows: Sequence[Sequence[float]]) -> Array:

@@ -1,30 +1,39 @@
-"""Folders of images, `train/CLASS/*` with `val` or `test`, read as they are needed."""
+"""A folder for each class, with or without `train`, `val` and `test` above them."""
 
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from qcompile.data.base import Data, Split, shifted
-from qcompile.data.images import SUFFIXES, open_image, read_image
+from qcompile.common.files import read_lines
+from qcompile.data import survey
+from qcompile.data.base import Data, Reading, Split, shifted
+from qcompile.data.images import read_image
+from qcompile.data.listing import ROLES, clean_name, list_images, role_of, subfolders
+from qcompile.data.splitting import split_off_test, warn_of_unused
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
 
 PHOTO_SIDE = 224
 PHOTO_CENTRE = 0.875
 SMALL_SIDE = 64
-SURVEYED = 200
 
 Listing = dict[str, list[Path]]
+"""Each class's images."""
 
 
 class FileSplit(Split):
+    """Images that are read as they are needed."""
+
     def __init__(
-        self, listing: Listing, classes: Sequence[str], shape: tuple[int, ...], centre: float
+        self,
+        listing: Listing,
+        classes: Sequence[str],
+        shape: tuple[int, ...],
+        centre: float,
+        white_level: int | None,
     ) -> None:
-        self.shape, self.centre = shape, centre
+        self.shape, self.centre, self.white_level = shape, centre, white_level
         self.paths = [path for name in sorted(listing) for path in listing[name]]
         numbers = [classes.index(name) for name in sorted(listing)]
         self.labels = np.repeat(numbers, [len(listing[name]) for name in sorted(listing)])
@@ -35,74 +44,116 @@ class FileSplit(Split):
     def load(self, indices: Array, crop: np.random.Generator | None = None) -> tuple[Array, Array]:
         # Zooming into a small image would leave too little of it.
         zoom = crop if min(self.shape[1:]) > SMALL_SIDE else None
+        paths = (self.paths[index] for index in indices)
         images = np.stack(
-            [read_image(self.paths[i], self.shape, self.centre, zoom) for i in indices]
+            [read_image(path, self.shape, self.centre, zoom, self.white_level) for path in paths]
         )
         return shifted(images, crop) if crop and not zoom else images, self.labels[indices]
 
 
 def recognises(path: Path) -> bool:
-    return (path / "train").is_dir()
+    return any(map(list_images, subfolders(path)))
 
 
-def load(root: Path, shape: tuple[int, ...] | None, centre: float | None) -> Data:
-    """With both `val` and `test`, the first validates; alone, either is the test split."""
-    train = _list_classes(root / "train")
-    names = ("val", "valid", "validation", "test")
-    held_out = [listing for name in names if (listing := _list_classes(root / name))]
-    if not train or not held_out:
-        raise QCompileError(
-            f"{root} needs images in train/CLASS/, and in val/CLASS/ or test/CLASS/"
-        )
-    classes = sorted({name for listing in (train, *held_out) for name in listing})
-    channels, sizes = _survey([path for paths in train.values() for path in paths])
-    if shape is None:
-        fits = len(sizes) == 1 and max(map(max, sizes)) <= PHOTO_SIDE
-        side = min(PHOTO_SIDE, int(np.median([min(size) for size in sizes])))
-        shape = (channels, *next(iter(sizes))) if fits else (channels, side, side)
-    shape = (shape[0] or channels, *shape[1:])
+def load(root: Path, reading: Reading) -> Data:
+    train, *held_out = _list_splits(root)
+    classes, paths = sorted(train), _images(train)
+    sizes = {(height, width) for width, height in survey.sample_sizes(paths)}
+    channels, *sides = reading.shape or (0, *_default_sides(sizes))
+    shape = (channels or survey.count_channels(paths), *sides)
+    centre = reading.centre
     if centre is None:
-        centre = PHOTO_CENTRE if min(shape[1:]) > SMALL_SIDE and sizes != {shape[1:]} else 1.0
-    training, *others = (FileSplit(part, classes, shape, centre) for part in (train, *held_out))
-    validation = others[0] if len(others) > 1 else None
-    return Data(training, others[-1], tuple(classes), validation, ("crop", "flip"), centre=centre)
+        centre = PHOTO_CENTRE if min(sides) > SMALL_SIDE and sizes != {shape[1:]} else 1.0
+    white_level = reading.white_level or survey.find_white_level(_images(train, *held_out))
+    splits = [FileSplit(part, classes, shape, centre, white_level) for part in (train, *held_out)]
+    data = Data.of_files(splits, classes, centre=centre, white_level=white_level)
+    return data if held_out else split_off_test(data, splits[0].labels)
+
+
+def _default_sides(sizes: set[tuple[int, int]]) -> tuple[int, int]:
+    if len(sizes) == 1 and max(map(max, sizes)) <= PHOTO_SIDE:
+        return next(iter(sizes))
+    side = min(PHOTO_SIDE, int(np.median([min(size) for size in sizes])))
+    return side, side
+
+
+def _list_splits(root: Path) -> list[Listing]:
+    """The training images, then any labelled ones for validation and for testing."""
+    children = subfolders(root)
+    # `train` is preferred to `train_old`.
+    named = {role_of(c.name): c for c in sorted(children, key=lambda c: -len(c.name))}
+    listings = {named[role]: _list_classes(named[role]) for role in ROLES if role in named}
+    labelled = {folder: listing for folder, listing in listings.items() if listing}
+    if not labelled:  # a folder named `train` may hold pictures of trains
+        return _list_unsplit(root)
+    for child in children:
+        if child not in labelled:
+            warn_of_unused(list_images(child), "they are not in SPLIT/CLASS/")
+    for folder in labelled:
+        warn_of_unused(list_images(folder, nested=False), "they are in no class's folder")
+    (first, train), *others = labelled.items()
+    held_out = (_match_classes(folder, listing, first, train) for folder, listing in others)
+    return [train, *filter(None, held_out)]
+
+
+def _list_unsplit(root: Path) -> list[Listing]:
+    listing = _list_classes(root)
+    if not listing or all(map(role_of, listing)):
+        raise QCompileError(f"{root} has no folder for each class, such as train/CLASS/ or CLASS/")
+    images, *others = listing.values()
+    if not others and all(image.parent.parent != root for image in images):
+        return _list_splits(root / images[0].relative_to(root).parts[0])  # an archive's top folder
+    warn_of_unused(list_images(root, nested=False), "they are in no class's folder")
+    return [listing]
 
 
 def _list_classes(folder: Path) -> Listing:
+    listing: Listing = {}
     annotations = folder / f"{folder.name}_annotations.txt"
     if annotations.is_file():  # TinyImageNet lists its validation labels instead of sorting files
-        listing: Listing = {}
-        for line in filter(str.strip, annotations.read_text("utf-8-sig").splitlines()):
-            file, name, *_ = line.split()
-            listing.setdefault(name, []).append(folder / "images" / file)
+        for line in read_lines(annotations):
+            if len(fields := line.split()) < 2:
+                raise QCompileError(f"{annotations}: expected a file and its class, got {line!r}")
+            listing.setdefault(fields[1], []).append(folder / "images" / fields[0])
         return listing
-    children = sorted(filter(_is_visible, folder.glob("*/")))
-    if [child.name for child in children] == ["images"]:  # and its test images have no labels
+    children = subfolders(folder)
+    if [child.name for child in children] == [folder.name]:  # as archives often unpack
+        return _list_classes(children[0])
+    for child in children:
+        if images := list_images(child):
+            listing.setdefault(clean_name(child.name), []).extend(images)
+    _check_spellings(folder, listing)
+    return listing
+
+
+def _check_spellings(folder: Path, listing: Listing) -> None:
+    """`a` and `A` are two letters, but `cat` and `Cat` could be one class or two."""
+    spellings: dict[str, str] = {}
+    for name in listing:
+        if (first := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
+            raise QCompileError(
+                f"{folder} has both {first} and {name}; merge them, or name them apart"
+            )
+
+
+def _match_classes(folder: Path, listing: Listing, train_folder: Path, train: Listing) -> Listing:
+    """A held-out split under the training split's spellings; empty if it has no labels."""
+    spellings = {name.casefold(): name for name in train}
+    matched = {
+        name if name in train else spellings.get(name.casefold(), name): images
+        for name, images in listing.items()
+    }
+    unknown = [name for name in matched if name not in train]
+    if len(unknown) == len(matched) == 1:  # such as test/unknown/ or test/images/
+        warn_of_unused(_images(matched), f"{unknown[0]} is not a class, so they have no labels")
         return {}
-    # macOS stores accents decomposed, so one class could be spelt two ways.
-    found = {unicodedata.normalize("NFC", child.name): _list_images(child) for child in children}
-    return {name: paths for name, paths in found.items() if paths}
+    if unknown:
+        raise QCompileError(
+            f"{folder} has classes that {train_folder} lacks: {', '.join(unknown[:10])}; "
+            "rename or remove them"
+        )
+    return matched
 
 
-def _list_images(folder: Path) -> list[Path]:
-    images = []
-    for entry in sorted(filter(_is_visible, folder.iterdir())):
-        if entry.suffix.lower() in SUFFIXES:
-            images.append(entry)
-        elif entry.is_dir():
-            images += _list_images(entry)
-    return images
-
-
-def _is_visible(path: Path) -> bool:
-    return not path.name.startswith((".", "__MACOSX"))
-
-
-def _survey(paths: list[Path]) -> tuple[int, set[tuple[int, int]]]:
-    """The channels and the sizes of a sample of the images."""
-    grey, sizes = True, set()
-    for path in paths[:: max(1, len(paths) // SURVEYED)]:
-        with open_image(path) as image:
-            grey = grey and Image.getmodebase(image.mode) == "L"
-            sizes.add((image.height, image.width))
-    return 1 if grey else 3, sizes
+def _images(*listings: Listing) -> list[Path]:
+    return [path for listing in listings for paths in listing.values() for path in paths]

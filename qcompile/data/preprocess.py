@@ -27,6 +27,8 @@ class Preprocess:
     centre: float = 1.0
     floats_are_ready: bool = False
     """True if a data set of floats goes to the model as it is, and only pixels are normalised."""
+    white_level: int | None = None
+    """The value of white in image files of more than 8 bits, if the model was trained on any."""
 
     def __post_init__(self) -> None:
         counts = {len(self.mean), len(self.std)}
@@ -52,7 +54,9 @@ class Preprocess:
         if not stored:
             return None
         mean, std = tuple(stored["mean"]), tuple(stored["std"])
-        return cls(mean, std, stored["centre"], stored.get("floats_are_ready", False))
+        # The defaults are what the first release, which stored neither, always did.
+        floats_are_ready = stored.get("floats_are_ready", False)
+        return cls(mean, std, stored["centre"], floats_are_ready, stored.get("white_level", 65535))
 
     @classmethod
     def required(cls, metadata: Mapping[str, Any]) -> "Preprocess":

@@ -1,15 +1,21 @@
 """Pascal VOC: `Annotations/`, `JPEGImages/` and the splits' lists in `ImageSets/Main/`."""
 
-import unicodedata
-from collections.abc import Callable
+import logging
 from math import isfinite
-from pathlib import Path
-from xml.etree import ElementTree
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
-from qcompile.data.base import Data
-from qcompile.data.boxes import COUNTED, DIFFICULT, Annotated, as_objects, assemble
-from qcompile.data.images import SUFFIXES, open_image
+from lxml import etree
+
+from qcompile.common.files import read_lines
+from qcompile.data.base import Data, Reading
+from qcompile.data.boxes import COUNTED, DIFFICULT, Annotated, as_objects, assemble, is_set
+from qcompile.data.images import upright_size
+from qcompile.data.listing import ROLES, clean_name, image_suffixes, list_images
+from qcompile.data.splitting import warn_of_unused
 from qcompile.errors import QCompileError
+
+log = logging.getLogger(__name__)
 
 _Object = tuple[list[float], str, int]
 
@@ -18,20 +24,24 @@ def recognises(path: Path) -> bool:
     return bool(_roots(path))
 
 
-def load(path: Path, shape: tuple[int, ...] | None) -> Data:
+def load(path: Path, reading: Reading) -> Data:
     root, *others = _roots(path)
     if others:
         raise QCompileError(f"{path} holds several data sets; choose one, such as {root}")
-    lists = {file.stem: file for file in (root / "ImageSets" / "Main").glob("*.txt")}
-    names: list[str] = [name for name in ("train", "val", "test") if name in lists]
-    if "train" not in names and {"trainval", "test"} <= lists.keys():
-        names = ["trainval", "test"]
-    if len(names) < 2 or not names[0].startswith("train"):
-        raise QCompileError(f"{root} needs ImageSets/Main/train.txt, and val.txt or test.txt")
+    files = sorted((root / "Annotations").glob("[!.]*.[xX][mM][lL]"))
+    annotations = {clean_name(file.stem): file for file in files}
+    images = {clean_name(file.stem): file for file in list_images(root / "JPEGImages")}
+    lists = _read_lists(root, set(annotations))
+    if not lists:
+        lists = [list(annotations)]
+        unlisted = [image for stem, image in images.items() if stem not in annotations]
+        warn_of_unused(unlisted, "they have no annotation")
 
-    annotation = _finder(root / "Annotations", [".xml"])
-    image = _finder(root / "JPEGImages", [".jpg", *SUFFIXES])
-    splits = [[_read(annotation(s), image(s)) for s in _stems(lists[name])] for name in names]
+    def read(stem: str) -> tuple[Path, tuple[float, float], list[_Object]]:
+        annotation = annotations.get(stem, root / "Annotations" / f"{stem}.xml")
+        return _read(annotation, images.get(stem, root / "JPEGImages" / f"{stem}.jpg"))
+
+    splits = [list(map(read, stems)) for stems in lists]
     classes = sorted(
         {name for split in splits for _, _, objects in split for _, name, _ in objects}
     )
@@ -43,7 +53,7 @@ def load(path: Path, shape: tuple[int, ...] | None) -> Data:
             as_objects([[*box, classes.index(name), kind] for box, name, kind in objects]),
         )
 
-    return assemble([[numbered(*entry) for entry in split] for split in splits], classes, shape)
+    return assemble([[numbered(*entry) for entry in split] for split in splits], classes, reading)
 
 
 def _roots(path: Path) -> list[Path]:
@@ -51,35 +61,48 @@ def _roots(path: Path) -> list[Path]:
     return [f for f in folders if (f / "Annotations").is_dir() and (f / "JPEGImages").is_dir()]
 
 
-def _finder(folder: Path, suffixes: list[str]) -> Callable[[str], Path]:
-    """From a stem to its file, whatever the suffix's case; or to the file that is missing."""
-    files = {_composed(f.stem): f for f in sorted(folder.glob("*")) if f.suffix.lower() in suffixes}
-    return lambda stem: files.get(_composed(stem), folder / f"{stem}{suffixes[0]}")
+def _read_lists(root: Path, annotated: set[str]) -> list[list[str]]:
+    """The stems of the training images, then of any for validation and for testing."""
+    files = {f.stem.lower(): f for f in (root / "ImageSets" / "Main").glob("*.[tT][xX][tT]")}
+    lists = {
+        name: [_stem(line, annotated) for line in read_lines(files[name])]
+        for name in (*ROLES, "trainval")
+        if name in files
+    }
+    if "test" in lists and annotated.isdisjoint(lists["test"]):  # as in the challenges
+        log.warning("%s is not used: its images have no annotations", files["test"])
+        del lists["test"]
+    if "train" not in lists and "trainval" in lists:
+        if "test" in lists:
+            lists.pop("val", None)
+        held_out = set(lists.get("val", ()))
+        lists["train"] = [stem for stem in lists["trainval"] if stem not in held_out]
+    return [lists[role] for role in ROLES if lists.get(role)]
 
 
-def _stems(path: Path) -> list[str]:
-    try:
-        return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-    except UnicodeDecodeError:
-        raise QCompileError(f"cannot read {path}: save it as UTF-8") from None
+def _stem(line: str, annotated: set[str]) -> str:
+    """Lists should hold bare stems, but tools also write file names and whole paths."""
+    path = PureWindowsPath(clean_name(line))
+    has_suffix = path.suffix.lower() in {".xml", *image_suffixes()} and path.name not in annotated
+    return path.stem if has_suffix else path.name
 
 
 def _read(path: Path, image: Path) -> tuple[Path, tuple[float, float], list[_Object]]:
     try:
-        document = ElementTree.parse(path).getroot()
+        parser = etree.XMLParser(remove_comments=True, resolve_entities=False)
+        document = etree.fromstring(path.read_bytes(), parser)
         width, height = (
             float(document.findtext(f"size/{side}") or 0) for side in ("width", "height")
         )
         objects = [_object(element) for element in document.findall("object")]
-    except (OSError, ElementTree.ParseError, ValueError, LookupError) as error:
+    except (OSError, etree.XMLSyntaxError, ValueError, LookupError) as error:
         raise QCompileError(f"cannot read {path}: {error}") from error
     if not (width and height) and image.is_file():  # some labelling tools leave the size at 0
-        with open_image(image) as opened:
-            width, height = opened.size
+        width, height = upright_size(image)
     return image, (width, height), objects
 
 
-def _object(element: ElementTree.Element) -> _Object:
+def _object(element: Any) -> _Object:
     def text(key: str) -> str:
         if not (found := (element.findtext(key) or "").strip()):
             raise ValueError(f"an object has no {key}")
@@ -92,9 +115,5 @@ def _object(element: ElementTree.Element) -> _Object:
         raise ValueError("a box's corner is not a number")
     # Corners count from 1 and are both inside. Equal ones are a stray click, and stay empty.
     box = [left - (right > left), top - (bottom > top), right, bottom]
-    difficult = (element.findtext("difficult") or "").strip().lower() in ("1", "true")
-    return box, _composed(text("name")), DIFFICULT if difficult else COUNTED
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
+    difficult = is_set("difficult", element.findtext("difficult"))
+    return box, clean_name(text("name")), DIFFICULT if difficult else COUNTED

@@ -8,6 +8,7 @@ from qcompile.models.bireal import birealnet18, birealnet34
 from qcompile.models.plain import alexnet, cnn, lenet5, lenet300, vgg16, vgg_small
 from qcompile.models.resnet import RESNETS, resnet18, resnet20, resnet34, resnet50, resnet101
 from qcompile.models.retinanet import retinanet18, retinanet34, retinanet50
+from qcompile.models.unet import UNet
 
 MODELS: dict[str, Callable[..., nn.Module]] = {
     "cnn": cnn,
@@ -22,10 +23,12 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "retinanet18": retinanet18,
     "retinanet34": retinanet34,
     "retinanet50": retinanet50,
+    "unet": UNet,
 }
 
 __all__ = [
     "MODELS",
+    "UNet",
     "alexnet",
     "birealnet18",
     "birealnet34",

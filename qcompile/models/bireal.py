@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 from torch import Tensor, nn
 
-from qcompile.models.parts import IMAGENET, Shape, conv, is_small, named
+from qcompile.models.parts import IMAGENET, Shape, conv, has_other_stem, is_small, named, stem_conv
 
 
 class Unit(nn.Module):
@@ -25,6 +26,14 @@ class Unit(nn.Module):
         return self.shortcut(x) + self.bn(self.conv(x))
 
 
+def _stem(inputs: int, outputs: int, small: bool) -> nn.Sequential:
+    return named(
+        conv=stem_conv(inputs, outputs, small),
+        bn=nn.BatchNorm2d(outputs),
+        pool=None if small else nn.MaxPool2d(3, 2, 1),
+    )
+
+
 class BiRealNet(nn.Module):
     float_layers = ("stem", "*.shortcut.*", "fc")
 
@@ -32,15 +41,17 @@ class BiRealNet(nn.Module):
         self, depths: Sequence[int], shape: Shape = IMAGENET, classes: int = 1000, width: int = 64
     ) -> None:
         super().__init__()
-        small = is_small(shape)
-        self.stem = named(
-            conv=conv(shape[0], width) if small else conv(shape[0], width, 7, 2),
-            bn=nn.BatchNorm2d(width),
-            pool=None if small else nn.MaxPool2d(3, 2, 1),
-        )
+        self.stem = _stem(shape[0], width, is_small(shape))
         widths = [width << level for level, depth in enumerate(depths) for _ in range(depth)]
         self.units = nn.Sequential(*map(Unit, [width, *widths], widths))
         self.fc = nn.Linear(widths[-1], classes)
+
+    def adapt_weights(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Take the kind of stem that the weights were trained with, whatever the image's size."""
+        first = cast(nn.Conv2d, self.stem.conv)
+        if has_other_stem(given.get("stem.conv.weight"), first):
+            self.stem = _stem(first.in_channels, first.out_channels, first.stride != (1, 1))
+        return given
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc(self.units(self.stem(x)).mean((2, 3)))

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qcompile.errors import QCompileError
 
@@ -23,6 +23,16 @@ def is_small(shape: Shape) -> bool:
 
 def conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+
+
+def stem_conv(inputs: int, outputs: int, small: bool) -> nn.Conv2d:
+    """A residual network's first layer: 3x3 for small images, else 7x7 with a stride of 2."""
+    return conv(inputs, outputs) if small else conv(inputs, outputs, 7, 2)
+
+
+def has_other_stem(given: Tensor | None, stem: nn.Conv2d) -> bool:
+    """True if starting weights are of `stem_conv`'s other kind."""
+    return given is not None and {given.shape[2:], stem.weight.shape[2:]} == {(3, 3), (7, 7)}
 
 
 def named(**modules: nn.Module | None) -> nn.Sequential:

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, relu
 
-from qcompile.models.parts import CIFAR, IMAGENET, Shape, conv, is_small
+from qcompile.models.parts import CIFAR, IMAGENET, Shape, conv, has_other_stem, is_small, stem_conv
 
 
 class _Block(nn.Module):
@@ -67,7 +67,7 @@ class ResNet(nn.Module):
     ) -> None:
         super().__init__()
         self.small, self.depth = is_small(shape), len(depths)
-        self.conv1 = conv(shape[0], width) if self.small else conv(shape[0], width, 7, 2)
+        self.conv1 = stem_conv(shape[0], width, self.small)
         self.bn1 = nn.BatchNorm2d(width)
         channels = width
         for level, depth in enumerate(depths):
@@ -78,6 +78,13 @@ class ResNet(nn.Module):
                 channels = (width << level) * block.expansion
             self.add_module(f"layer{level + 1}", nn.Sequential(*blocks))
         self.fc = nn.Linear(channels, classes)
+
+    def adapt_weights(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Take the kind of stem that the weights were trained with, whatever the image's size."""
+        if has_other_stem(given.get("conv1.weight"), self.conv1):
+            self.small = not self.small
+            self.conv1 = stem_conv(self.conv1.in_channels, self.conv1.out_channels, self.small)
+        return given
 
     def stages(self, x: Tensor) -> list[Tensor]:
         """The output of each resolution's last block."""

@@ -13,12 +13,15 @@ from qcompile.data import Preprocess, Split
 from qcompile.data.base import Augmentation
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
+from qcompile.training.devices import seed_device
 from qcompile.training.ranks import Ranks
 
 _ORDER, _STEP, _SAMPLE, _TORCH = range(4)  # separate random streams
 
 
 class Batches(Dataset[Any]):
+    """A data set whose item `n` is this rank's share of the batch for step `n`."""
+
     def __init__(
         self,
         split: Split,
@@ -51,7 +54,9 @@ class Batches(Dataset[Any]):
 
     def stream(self, steps: range, workers: int) -> Iterator[tuple[Tensor, Tensor]]:
         """This rank's share of each step's batch."""
-        loader = DataLoader(self, None, sampler=steps, num_workers=workers, worker_init_fn=_shield)
+        loader = DataLoader(
+            self, None, sampler=steps, num_workers=workers, worker_init_fn=_leave_process_group
+        )
         for batch in loader:
             if isinstance(batch, QCompileError):
                 raise batch
@@ -60,9 +65,7 @@ class Batches(Dataset[Any]):
     def seed_torch(self, step: int) -> None:
         """Seed what dropout and the like draw from."""
         seed = int(self._random(_TORCH, step * self.ranks.count + self.ranks.rank).integers(2**63))
-        torch.default_generator.manual_seed(seed)
-        if self.ranks.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        seed_device(self.ranks.device, seed)
 
     def sample(self, count: int, step: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Up to an epoch of batches, drawn apart from the steps' and alike on every rank."""
@@ -84,6 +87,6 @@ class Batches(Dataset[Any]):
         return np.random.default_rng([self.seed, stream, index])
 
 
-def _shield(worker: int) -> None:
+def _leave_process_group(worker: int) -> None:
     """A signal to the whole job must not kill a worker before the trainer has saved."""
     os.setpgrp()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ class History:
     histograms: list[dict[str, Any]] = field(default_factory=list)  # for each epoch, by layer
     losses: list[float] = field(default_factory=list)  # of the epoch under way
     signs: Tensor | None = None  # of all quantized weights, when they were last looked at
-    best_score: float = -1.0
+    best_score: float = -inf
     best_state: dict[str, Any] | None = None
 
     def sign_flips(self, net: nn.Module) -> dict[str, float]:

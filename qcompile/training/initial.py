@@ -25,10 +25,13 @@ MOST_LISTED = 8
 
 @dataclass(frozen=True)
 class Initial:
+    """Starting weights, and what is known of how they were trained."""
+
     source: str
     tensors: dict[str, Tensor]
-    preprocess: Preprocess | None = None  # what the weights were trained with, where that is known
+    preprocess: Preprocess | None = None
     shape: tuple[int, ...] | None = None
+    classes: tuple[str, ...] = ()
 
     @property
     def is_run(self) -> bool:
@@ -75,7 +78,8 @@ def read_initial(source: str) -> Initial:
         run = Run(path)
         record = run.record()
         tensors = _read_tensors(run.weights_file)
-        return Initial(source, tensors, Preprocess.stored_in(record), tuple(record["shape"]))
+        shape, classes = tuple(record["shape"]), tuple(record["classes"])
+        return Initial(source, tensors, Preprocess.stored_in(record), shape, classes)
     names_file = path.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
     if path.is_file() or names_file or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         return Initial(source, _read_tensors(path))

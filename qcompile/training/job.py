@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -11,19 +12,24 @@ import torch
 from safetensors.torch import save
 
 from qcompile import ir
-from qcompile.api.evaluation import score
+from qcompile.api.evaluation import predictor
+from qcompile.api.freezing import freeze
 from qcompile.api.runs import Run
 from qcompile.common.files import staged
-from qcompile.data import Data, Preprocess, holds_boxes, load_data
+from qcompile.data import Data, Preprocess
+from qcompile.data.splitting import SEED, split_metadata
 from qcompile.errors import QCompileError
-from qcompile.frontend.torch.freezer import freeze
 from qcompile.frontend.torch.network import Network
 from qcompile.passes import run_passes
 from qcompile.training.batches import Batches
-from qcompile.training.initial import Initial, read_initial
+from qcompile.training.initial import read_initial
+from qcompile.training.inputs import choose_preprocess, load_training_data
+from qcompile.training.matching import in_initial_order
+from qcompile.training.memory import choose_batch_size, explaining_exhaustion
 from qcompile.training.networks import make_network, recipe_passes
 from qcompile.training.ranks import Ranks, join_ranks
 from qcompile.training.recipe import Recipe
+from qcompile.training.scoring import score_together
 from qcompile.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -33,35 +39,52 @@ MAY_CHANGE_ON_RESUME = {"device", "workers", "data", "test", "checkpoint_minutes
 
 def train(recipe: Recipe, out: str | Path | None = None, resume: bool = False) -> Run:
     """Train, freeze and save. With `resume`, continue the run at `out` if it has begun."""
-    with join_ranks(recipe.device) as ranks:
+    folder = Path(out) if out else None
+    with join_ranks(recipe.device) as ranks, ExitStack() as stack:
         if not ranks.leads:
             logging.getLogger("qcompile").setLevel(logging.ERROR)
-        run = ranks.leaders(Run(Path(out)) if out else Run.unused(_default_name(recipe)))
-        _train(recipe, run, resume, ranks)
-        ranks.mean(0)  # none returns before the leader has written the run
+        if folder and resume and Run(folder).exists():
+            recipe = _checked_against(Run(folder), recipe)
+            if "results" in Run(folder).record():
+                return Run(folder)
+        elif folder:
+            Run(folder).check_unused()  # before the slow work; claiming it checks again
+
+        trainer, data, known = _set_up(recipe, ranks)
+        ranks.wait()  # the leader writes nothing until every rank has looked at the folder
+        claim = Run.claim(folder, _default_name(recipe), resume)
+        run = ranks.from_leader(stack.enter_context(claim) if ranks.leads else None)
+        assert run
+        _train(trainer, data, known, run, resume)
+        ranks.wait()  # none returns before the leader has written the run
     return run
 
 
-def _train(recipe: Recipe, run: Run, resume: bool, ranks: Ranks) -> None:
-    if resume and run.exists():
-        _check_same_recipe(run, recipe)
-        if "results" in run.record():
-            return
-    elif run.folder.exists() and (run.folder.is_file() or any(run.folder.iterdir())):
-        hint = "add --resume to continue it, or " if run.exists() else ""
-        raise QCompileError(f"{run.folder} already exists; {hint}choose another --out")
-
+def _set_up(recipe: Recipe, ranks: Ranks) -> tuple[Trainer, Data, Preprocess | None]:
+    """Everything that can be refused before a run's folder is made."""
     initial = read_initial(recipe.init) if recipe.init else None
-    data = _load_data(recipe, initial)
-    known = _choose_preprocess(recipe, data, initial)
-    preprocess = known or Preprocess()
+    data = load_training_data(recipe, initial)
+    if initial:
+        data = in_initial_order(data, initial, recipe.only_calibrates)
+    known = choose_preprocess(recipe, data, initial)
+    recipe = recipe.model_copy(update={"batch_size": choose_batch_size(recipe, data.train.shape)})
     torch.manual_seed(recipe.seed)
-    net = make_network(recipe, data.train.shape, len(data.classes), initial)
-    augment = data.augment if recipe.augment is None else recipe.augment
-    batches = Batches(data.train, preprocess, augment, recipe.batch_size, recipe.seed, ranks)
-    trainer = Trainer(net, recipe, data, batches, run)
+    with explaining_exhaustion(recipe.batch_size):
+        net = make_network(recipe, data.train.shape, data.classes, initial)
+        augment = data.augment if recipe.augment is None else recipe.augment
+        preprocess = known or Preprocess()
+        batches = Batches(data.train, preprocess, augment, recipe.batch_size, recipe.seed, ranks)
+        return Trainer(net, recipe, data, batches), data, known
 
-    metadata = {"preprocess": known and asdict(known), "classes": list(data.classes)}
+
+def _train(trainer: Trainer, data: Data, known: Preprocess | None, run: Run, resume: bool) -> None:
+    recipe, ranks = trainer.recipe, trainer.ranks
+    metadata = {
+        "task": trainer.task.name,
+        "preprocess": known and asdict(known),
+        "classes": list(data.classes),
+        **trainer.task.metadata_from(data),
+    }
     record = {
         "recipe": recipe.model_dump(),
         "versions": {name: version(name) for name in ("qcompile", "torch", "numpy")},
@@ -69,80 +92,59 @@ def _train(recipe: Recipe, run: Run, resume: bool, ranks: Ranks) -> None:
         "samples": len(data.train),
         **metadata,
     }
-    if run.exists():
+    if data.unsplit:
+        record["split"] = {"seed": SEED, "test": list(map(str, data.test.paths))}
+    if resume and run.exists():
         _check_same_data(run, record)
-    ranks.mean(0)  # the leader writes nothing until every rank has looked at the folder
     if ranks.leads:
         run.write_record(record)
         run.mark_latest()
     log.info(
         "training %s with %s for %d steps", recipe.model, " + ".join(recipe.method), trainer.steps
     )
-    trainer.fit()
+    with explaining_exhaustion(trainer.batches.size):
+        trainer.fit(run)
 
-    graph = freeze(net)
-    if not ranks.leads:
-        return
-    graph = run_passes(graph, recipe_passes(recipe, "lowering"))
-    graph = replace(graph, metadata={**graph.metadata, **metadata})
-    _save_model(run, net, graph)
-    splits = {"validation": data.validation, "test": data.test if recipe.test else None}
-    results = {
-        name: score(graph, split, preprocess, trainer.detector)
-        for name, split in splits.items()
-        if split
-    }
-    run.write_record({**record, "results": results})
+    graph = run_passes(freeze(trainer.net), recipe_passes(recipe, "lowering"))
+    graph = replace(graph, metadata={**graph.metadata, **metadata, **split_metadata(data)})
+    if ranks.leads:
+        _save_model(run, trainer.net, graph)
+    results = _final_scores(graph, trainer, data)
+    if ranks.leads:
+        run.write_record({**record, "results": results})
 
 
-def _load_data(recipe: Recipe, initial: Initial | None) -> Data:
-    shape: tuple[int, ...] | None = None
-    centre = None
-    if recipe.image_size:
-        channels = initial.shape[0] if initial and initial.shape else 0
-        shape = (channels, recipe.image_size[0], recipe.image_size[-1])
-    elif initial and initial.preprocess and (initial.is_run or not holds_boxes(recipe.data)):
-        shape, centre = initial.shape, initial.preprocess.centre
-    data = load_data(recipe.data, shape, centre)
-    if recipe.image_size and shape and data.train.shape[1:] != shape[1:]:
-        raise QCompileError(
-            f"image_size resizes image files only; {recipe.data} is {data.train.shape}"
-        )
-    if recipe.validation:
-        data = data.holding_out(recipe.validation)
-    if recipe.keep_best and not data.validation:
-        raise QCompileError(
-            "keep_best needs a validation split; set validation to a share or count"
-        )
-    return data
+def _final_scores(graph: ir.Graph, trainer: Trainer, data: Data) -> dict[str, dict[str, float]]:
+    candidates = {"validation": data.validation, "test": data.test if trainer.recipe.test else None}
+    splits = {name: split for name, split in candidates.items() if split}
+    ranks, preprocess = trainer.ranks, trainer.batches.preprocess
+    samples = sum(map(len, splits.values())) // ranks.count
+    with predictor(graph, samples, torch.get_num_threads()) as predict:
+        return {
+            name: score_together(predict, trainer.task, split, preprocess, ranks)
+            for name, split in splits.items()
+        }
 
 
-def _choose_preprocess(recipe: Recipe, data: Data, initial: Initial | None) -> Preprocess | None:
-    """None for floats that were made ready elsewhere, by steps that we cannot know."""
-    if not data.is_pixels:
-        is_given = recipe.mean or recipe.std
-        return Preprocess().with_statistics(recipe.mean, recipe.std) if is_given else None
-    inherited = initial.preprocess if initial else None
-    if inherited is None or len(inherited.mean) not in (1, data.train.shape[0]):
-        inherited = Preprocess.measure(data)
-    preprocess = Preprocess(inherited.mean, inherited.std, data.centre, floats_are_ready=True)
-    preprocess = preprocess.with_statistics(recipe.mean, recipe.std)
-    preprocess.check_suits_pixels()
-    return preprocess
-
-
-def _check_same_recipe(run: Run, recipe: Recipe) -> None:
-    stored = Recipe.of(run.record()["recipe"]).model_dump()
+def _checked_against(run: Run, recipe: Recipe) -> Recipe:
+    """The recipe to resume with. It takes the run's batch size, unless it has its own."""
+    stored = Recipe.of(run.record()["recipe"])
+    if "batch_size" not in recipe.model_fields_set:
+        recipe = recipe.model_copy(update={"batch_size": stored.batch_size})
     for key, value in recipe.model_dump(exclude=MAY_CHANGE_ON_RESUME).items():
-        if stored[key] != value:
-            raise QCompileError(f"{run.folder} began with {key}={stored[key]!r}, not {value!r}")
+        if (before := getattr(stored, key)) != value:
+            raise QCompileError(f"{run.folder} began with {key}={before!r}, not {value!r}")
+    return recipe
 
 
 def _check_same_data(run: Run, record: dict[str, Any]) -> None:
+    def traits(described: dict[str, Any]) -> list[Any]:
+        preprocess = Preprocess.stored_in(described) or Preprocess()
+        statistics = [preprocess.mean, preprocess.std, preprocess.centre]
+        return [*(described[key] for key in ("shape", "samples", "classes")), *statistics]
+
     stored = run.record()
-    same = all(stored[key] == record[key] for key in ("shape", "samples", "classes"))
-    before, now = (Preprocess.stored_in(each) or Preprocess() for each in (stored, record))
-    if not same or (before.mean, before.std, before.centre) != (now.mean, now.std, now.centre):
+    if traits(stored) != traits(record):
         raise QCompileError(f"{run.folder} began with other data: {stored['recipe']['data']}")
 
 

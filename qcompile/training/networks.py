@@ -1,11 +1,12 @@
 """Makes the network that a recipe describes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qcompile.api.preparation import prepare
 from qcompile.api.runs import Run
@@ -15,32 +16,55 @@ from qcompile.frontend.torch.network import Network
 from qcompile.models import MODELS
 from qcompile.passes import Pass
 from qcompile.training.initial import Initial, read_initial
+from qcompile.training.matching import fit_classes, fit_stem
 from qcompile.training.recipe import Recipe
 
 
 def make_network(
-    recipe: Recipe, shape: tuple[int, ...], classes: int, initial: Initial | None = None
+    recipe: Recipe, shape: tuple[int, ...], classes: Sequence[str], initial: Initial | None = None
 ) -> Network:
+    model = _make_model(recipe, shape, len(classes))
+    if initial is None:
+        return _prepare(model, recipe, shape)
+    tensors = fit_stem(_adapted(model, initial), model.state_dict(), shape[0])
+    tensors = fit_classes(tensors, model.state_dict(), initial.classes, classes)
+    initial = replace(initial, tensors=tensors)
+    # Weights load before `prepare`, since quantizers start from them; quantizers' state after.
+    loaded = initial.load_into(model)
+    net = _prepare(model, recipe, shape)
+    rest = {key: tensor for key, tensor in tensors.items() if key not in loaded}
+    rest = fit_classes(rest, net.state_dict(), initial.classes, classes)
+    loaded |= replace(initial, tensors=rest).load_into(net)
+    initial.report(model, loaded)
+    return net
+
+
+def _make_model(recipe: Recipe, shape: tuple[int, ...], classes: int) -> nn.Module:
     model = specs.create(
         "model", recipe.model, MODELS, shape=shape, classes=classes, num_classes=classes
     )
     if not isinstance(model, nn.Module):
         raise QCompileError(f"model {recipe.model} gave {type(model).__name__}, not an nn.Module")
-    if initial and callable(adapt := getattr(model, "adapt_weights", None)):
-        initial = replace(initial, tensors=adapt(initial.tensors))
-    # Weights load before `prepare`, since quantizers start from them; quantizers' state after.
-    loaded = initial.load_into(model) if initial else set()
+    return model
+
+
+def _adapted(model: nn.Module, initial: Initial) -> dict[str, Tensor]:
+    """A model with an `adapt_weights` method may rename the tensors, or reshape itself to them."""
+    adapt = getattr(model, "adapt_weights", None)
+    return adapt(initial.tensors) if adapt else initial.tensors
+
+
+def _prepare(model: nn.Module, recipe: Recipe, shape: tuple[int, ...]) -> Network:
     passes = recipe_passes(recipe, "training")
-    net = prepare(model, torch.randn(2, *shape), recipe.method, recipe.skip, passes)
-    if initial:
-        own_state = {k: v for k, v in initial.tensors.items() if k not in loaded}
-        loaded |= Initial(initial.source, own_state).load_into(net)
-        initial.report(model, loaded)
-    return net
+    return prepare(model, torch.randn(2, *shape), recipe.method, recipe.skip, passes)
 
 
 def recipe_passes(recipe: Recipe, stage: str) -> list[Any]:
-    """Its lowering passes run on the frozen graph, so that a run never has `build` run code."""
+    """The recipe's passes of one stage.
+
+    Lowering passes are applied as soon as the network is frozen, so that building a run never
+    executes code that its recipe names.
+    """
     passes = [specs.create("pass", spec, {}) for spec in recipe.passes]
     for spec, step in zip(recipe.passes, passes, strict=True):
         if not isinstance(step, Pass):
@@ -54,9 +78,10 @@ def load_network(folder: str) -> Network:
     """A finished run's network, in eval mode."""
     initial = read_initial(folder)
     record = Run(Path(folder)).record()
+    recipe, shape = Recipe.of(record["recipe"]), tuple(record["shape"])
     with torch.random.fork_rng(devices=[]):
-        net = make_network(
-            Recipe.of(record["recipe"]), tuple(record["shape"]), len(record["classes"])
-        )
+        model = _make_model(recipe, shape, len(record["classes"]))
+        _adapted(model, initial)  # it may have taken its shape from its own starting weights
+        net = _prepare(model, recipe, shape)
     initial.load_into(net)
     return net.eval()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from qcompile.errors import QCompileError
+from qcompile.training.devices import as_current, choose_device
 
 T = TypeVar("T")
 
@@ -46,15 +46,26 @@ class Ranks:
             ):
                 buffer.copy_(part.view(buffer.shape))
 
-    def leaders(self, value: T) -> T:
+    def from_leader(self, value: T) -> T:
         """The leader's `value`."""
         holder: list[Any] = [value]
         if self.count > 1:
             distributed.broadcast_object_list(holder)
         return holder[0]
 
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in order."""
+        values: list[Any] = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def wait(self) -> None:
+        """Return once every rank has come here."""
+        self.mean(0)
+
     def mean(self, *values: float) -> list[float]:
-        """Of each value over the ranks. None goes on until all have come here."""
+        """The mean of each value over the ranks."""
         if self.count == 1:
             return list(values)
         totals = torch.tensor(values, device=self.device)
@@ -64,27 +75,16 @@ class Ranks:
 
 @contextmanager
 def join_ranks(device_name: str) -> Iterator[Ranks]:
-    device = _choose_device(device_name)
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Ranks(device)
-        return
-    if device.type == "cuda":
+    """Choose this process's device, and meet the other ranks if there are any."""
+    device = choose_device(device_name)
+    is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    if device.type == "cuda" and not is_alone:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    ours = not distributed.is_initialized()
-    if ours:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
+    with as_current(device), ExitStack() as stack:
+        if is_alone:
+            yield Ranks(device)
+            return
+        if not distributed.is_initialized():
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            stack.callback(distributed.destroy_process_group)
         yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
-    finally:
-        if ours:
-            distributed.destroy_process_group()
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.zeros(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise QCompileError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from None

@@ -33,6 +33,7 @@ class Recipe(BaseModel):
     mean: Annotated[list[float] | None, _OneOrMore] = None
     std: Annotated[list[Positive] | None, _OneOrMore] = None
     augment: Annotated[list[Augmentation] | None, _OneOrMore] = None
+    ignore_label: Annotated[int, Field(ge=0, le=255)] | None = None
     validation: Annotated[float, Field(ge=0)] = 0
     keep_best: bool = False
     test: bool = True
@@ -54,6 +55,10 @@ class Recipe(BaseModel):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     workers: Count = 0
     checkpoint_minutes: Positive = 10
+
+    @property
+    def only_calibrates(self) -> bool:
+        return 0 in (self.epochs, self.steps)
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> "Recipe":

@@ -6,32 +6,35 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from qcompile.api.evaluation import score
 from qcompile.api.runs import Run
+from qcompile.common.integers import ceil_div
 from qcompile.data import Data
 from qcompile.errors import QCompileError
-from qcompile.frontend.torch.freezer import freeze
+from qcompile.frontend.torch.freezer import to_graph
+from qcompile.frontend.torch.nested import leaves
 from qcompile.frontend.torch.network import Network
 from qcompile.ir import Array
 from qcompile.quantizers import calibrate
-from qcompile.tasks.detection import Detector
+from qcompile.tasks import ModelInfo, Task, task_for
 from qcompile.training.batches import Batches
 from qcompile.training.checkpoints import load_checkpoint, save_checkpoint
+from qcompile.training.devices import autocast_type, without_tf32
 from qcompile.training.history import History
 from qcompile.training.layout import image_layout
 from qcompile.training.loop import Loop
+from qcompile.training.memory import watching_memory
 from qcompile.training.networks import load_network
 from qcompile.training.optimizers import make_optimizer, set_learning_rate
 from qcompile.training.progress import Display, LiveDisplay
 from qcompile.training.recipe import Recipe
-from qcompile.training.tasks import choose_loss
+from qcompile.training.scoring import score_together
 
 log = logging.getLogger(__name__)
 
@@ -40,23 +43,21 @@ DEFAULT_EPOCHS, DEFAULT_LEAST_STEPS = 8, 400
 
 
 class Trainer(Loop):
-    def __init__(
-        self, net: Network, recipe: Recipe, data: Data, batches: Batches, run: Run
-    ) -> None:
-        self.recipe, self.batches, self.run, self.validation = recipe, batches, run, data.validation
+    """The `Loop` that `qcompile train` runs."""
+
+    def __init__(self, net: Network, recipe: Recipe, data: Data, batches: Batches) -> None:
+        self.recipe, self.batches, self.validation = recipe, batches, data.validation
         self.device, self.history = batches.ranks.device, History()
-        graph, self.layout = freeze(net), image_layout(net)
-        self.detector = Detector.stored_in(graph.metadata)
+        self.task, self.layout = _checked_task(net, data), image_layout(net)
+        loss = self.task.loss(recipe.label_smoothing)
         net.to(self.device)
-        on_gpu = self.device.type == "cuda" and torch.cuda.is_bf16_supported()
-        mixed = recipe.precision == "bfloat16" or (recipe.precision == "auto" and on_gpu)
         super().__init__(
             net,
             make_optimizer(net, recipe),
             _total_steps(recipe, batches.per_epoch),
             batches.per_epoch,
-            criterion=choose_loss(graph, data, recipe),
-            autocast=torch.bfloat16 if mixed else None,
+            criterion=lambda outputs, labels: loss(leaves(outputs), labels),
+            autocast=autocast_type(recipe.precision, self.device),
             ranks=batches.ranks,
         )
 
@@ -66,8 +67,9 @@ class Trainer(Loop):
     def load_network(self, run: str) -> nn.Module:
         return load_network(run).to(self.device)
 
-    def fit(self) -> None:
+    def fit(self, run: Run) -> None:
         """Train from the run's checkpoint, if it has one, and leave the network ready to freeze."""
+        self.run = run
         if self.run.checkpoint_file.exists():
             self._restore()
         else:
@@ -82,11 +84,13 @@ class Trainer(Loop):
         self.finish()
 
     def _take_steps(self, display: Display, signals: list[int]) -> None:
-        saved_at = time.monotonic()
+        saved_at, first_step = time.monotonic(), self.step
         for batch in self.batches.stream(range(self.step, self.steps), self.recipe.workers):
             set_learning_rate(self.optimizer, self.recipe, self.step, self.steps)
             self.batches.seed_torch(self.step)
-            loss, stopping = self.ranks.mean(self.advance(*self._to_device(batch)), len(signals))
+            with watching_memory() if self.step == first_step else nullcontext():
+                loss = self.advance(*self._to_device(batch))
+            loss, stopping = self.ranks.mean(loss, len(signals))
             self.history.losses.append(loss)
             display.show_step(self.step, loss)
             if self.ends_epoch:
@@ -102,9 +106,10 @@ class Trainer(Loop):
                 raise KeyboardInterrupt
 
     @torch.no_grad()
+    @without_tf32()
     def predict(self, samples: Array) -> tuple[Array, ...]:
         outputs = self.net.eval()(self._arrange(torch.from_numpy(samples)))
-        return tuple(output.cpu().numpy() for output in tree_leaves(outputs))
+        return tuple(output.cpu().numpy() for output in leaves(outputs))
 
     def _end_epoch(self) -> dict[str, float]:
         self._check_finite()
@@ -113,7 +118,9 @@ class Trainer(Loop):
         row = {"epoch": len(history.epochs) + 1, "step": self.step, "loss": loss}
         row |= history.sign_flips(self.net) | self.metrics()
         if self.validation:
-            metrics = score(self.predict, self.validation, self.batches.preprocess, self.detector)
+            metrics = score_together(
+                self.predict, self.task, self.validation, self.batches.preprocess, self.ranks
+            )
             row |= {f"validation/{key}": value for key, value in metrics.items()}
             headline = next(iter(metrics.values()))
             if self.recipe.keep_best and headline >= history.best_score:
@@ -160,10 +167,24 @@ class Trainer(Loop):
         return inputs.to(self.device, memory_format=layout, copy=True)
 
 
+def _checked_task(net: Network, data: Data) -> Task:
+    """Freezing here also refuses a model that cannot be compiled, before any training."""
+    model = ModelInfo.of(to_graph(net))
+    task = task_for(model, data)
+    if len(data.classes) < task.least_classes:
+        raise QCompileError(f"the data has only the class {data.classes[0]}; training needs two")
+    if task.class_count < len(data.classes):
+        raise QCompileError(
+            f"the model gives {task.class_count} scores, "
+            f"but the data has {len(data.classes)} classes"
+        )
+    return task_for(replace(model, metadata={**model.metadata, **task.metadata_from(data)}), data)
+
+
 def _total_steps(recipe: Recipe, per_epoch: int) -> int:
     if recipe.steps is not None:
         return recipe.steps
-    default = max(DEFAULT_EPOCHS, -(-DEFAULT_LEAST_STEPS // per_epoch))
+    default = max(DEFAULT_EPOCHS, ceil_div(DEFAULT_LEAST_STEPS, per_epoch))
     return (default if recipe.epochs is None else recipe.epochs) * per_epoch
 
 

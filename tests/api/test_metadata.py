@@ -1,3 +1,5 @@
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +9,11 @@ from torch import nn
 
 import qcompile
 from qcompile import QCompileError
+from qcompile.api.runs import Run
+from qcompile.data import load_data
+from qcompile.data.classes import in_models_order
 from qcompile.runtime import ModuleError, load
-from support import image_folders, save_image
+from support import REPOSITORY, image_folders, save_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (1, 4, 4, 3), np.uint8)
 
@@ -64,3 +69,31 @@ def test_a_run_on_ready_floats_does_not_invent_a_preprocessing(cli):
     save_image("dark.png", np.full((4, 4), 178, np.uint8))
     assert cli("run", "b", "dark.png").startswith("dark.png: dark")
     assert cli("eval", "b", "--data=d.npz") == "top1 1.0000\n"  # not normalised a second time
+
+
+def test_a_version_1_run_on_ready_floats_forgets_its_invented_preprocessing():
+    run = Run(shutil.copytree(REPOSITORY / "tests/stored/version1/finished", Path("run")))
+    assert run.graph().metadata["preprocess"]["mean"] == [0.3046]
+    record = json.loads(run.record_file.read_text())
+    record["preprocess"] |= {"mean": [0.0], "std": [1.0]}
+    run.record_file.write_text(json.dumps(record))
+    assert run.graph().metadata["preprocess"] is None
+
+
+@pytest.mark.parametrize(
+    ("known", "names", "labels"),
+    [
+        (["dog", "cow", "cat"], ("Cat", "dog"), [2, 0]),
+        ([], ("cat", "cow", "dog"), [0, 1, 2]),
+        (["dog", "cow", "cat"], ("0", "2"), [0, 2]),
+        ([], ("cat", "dog"), "no names match them up"),
+        (["dog", "cow", "cat"], ("cat", "fox"), "not trained on the classes fox"),
+    ],
+)
+def test_classes_are_matched_by_name_or_refused(known, names, labels):
+    data = load_data(image_folders("d", names, count=1))
+    if isinstance(labels, str):
+        with pytest.raises(QCompileError, match=labels):
+            in_models_order(data, known, 3)
+    else:
+        assert next(in_models_order(data, known, 3).test.batches(9))[1].tolist() == labels

@@ -1,4 +1,5 @@
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -121,3 +122,80 @@ def test_annotations_with_upper_case_suffixes_are_found():
 def test_coco_names_lose_their_spaces():
     categories = [{"id": 3, "name": " car "}, {"id": 90, "name": "cafe\u0301"}]
     assert load_data(coco_folder(categories=categories)).classes == ("car", "caf\xe9")
+
+
+def objects_of(split):
+    return split.load(np.arange(len(split)))[1].tolist()
+
+
+def edit_json(path, change):
+    document = json.loads(Path(path).read_text())
+    change(document)
+    Path(path).write_text(json.dumps(document))
+
+
+@pytest.mark.parametrize(
+    ("table", "key", "respell"),
+    [
+        ("annotations", "iscrowd", str),
+        ("annotations", "iscrowd", bool),
+        ("annotations", "image_id", str),
+        ("categories", "id", str),
+        ("images", "file_name", lambda name: f"train2017\\{name}"),
+        ("images", "file_name", lambda name: f"C:\\My data\\images\\{name}"),
+        ("images", "file_name", lambda name: f"/home/someone/export/{name}"),
+    ],
+)
+def test_coco_as_tools_write_it(table, key, respell):
+    clean = objects_of(load_data(coco_folder()).train)
+    edit_json(
+        "coco/annotations/instances_train2017.json",
+        lambda document: [row.update({key: respell(row[key])}) for row in document[table]],
+    )
+    assert objects_of(load_data("coco").train) == clean
+
+
+def test_coco_trainval_and_a_lone_file():
+    folder = Path(coco_folder()) / "annotations"
+    (folder / "instances_train2017.json").rename(folder / "instances_trainval.json")
+    (folder / "instances_val2017.json").rename(folder / "instances_test.json")
+    data = load_data("coco")
+    assert (len(data.train), len(data.test)) == (2, 2)
+    edit_json(folder / "instances_test.json", lambda document: document.pop("annotations"))
+    data = load_data("coco")
+    assert (len(data.train), len(data.test)) == (1, 1)
+    (folder / "instances_test.json").unlink()
+    (folder / "instances_trainval.json").rename(folder / "instances_default.json")
+    assert load_data("coco").test.paths == data.test.paths
+
+
+def test_two_coco_categories_of_one_name_stay_apart():
+    names = {0: "cars", 1: "cars", 3: "crane", 90: "crane"}
+    data = load_data(coco_folder(categories=[{"id": k, "name": v} for k, v in names.items()]))
+    assert data.classes == ("cars", "crane (3)", "crane (90)")
+
+
+@pytest.mark.parametrize("line", ["{}.png", "JPEGImages/{}.png", "D:\\voc\\{}.JPG", " {} "])
+def test_voc_lists_as_tools_write_them(line):
+    stems = list(voc_folder("voc", count=2))
+    clean = objects_of(load_data("voc").train)
+    Path("voc/ImageSets/Main/train.txt").write_text("\r\n".join(map(line.format, stems)))
+    assert objects_of(load_data("voc").train) == clean
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "shift_jis", "utf-16"])
+def test_voc_in_the_encoding_that_it_declares(encoding):
+    voc_folder("voc", count=1)
+    text = voc_annotation((96, 64), voc_object("\u732b", 1, 1, 9, 9))
+    declaration = f'<?xml version="1.0" encoding="{encoding}"?>'
+    Path("voc/Annotations/image0.xml").write_text(declaration + text, encoding)
+    assert load_data("voc").classes == ("\u732b",)
+
+
+def test_voc_without_a_labelled_test_split_gets_one():
+    voc_folder("voc", count=5)
+    Path("voc/ImageSets/Main/test.txt").write_text("secret0\nsecret1\n")
+    data = load_data("voc")
+    assert (len(data.train), len(data.test)) == (4, 1)
+    shutil.rmtree("voc/ImageSets")
+    assert load_data("voc").test.paths == data.test.paths

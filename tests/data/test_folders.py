@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from qcompile.data import load_data
+from qcompile import QCompileError
+from qcompile.data import Preprocess, load_data
+from qcompile.data.images import read_image
+from qcompile.tasks import ModelInfo, task_of
 from qcompile.training import train
 from support import image_folders, same_weights, save_image, tiny_recipe
 
@@ -103,3 +106,122 @@ def test_images_are_not_held_in_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100 * 128 * 128 * 3 / 2
+
+
+@pytest.mark.parametrize(
+    ("splits", "sizes"),
+    [
+        ([""], (16, 4)),
+        (["train"], (16, 4)),
+        (["Train", "Test"], (20, 20)),
+        (["training", "validation"], (20, 20)),
+        (["seg_train/seg_train", "seg_test/seg_test"], (20, 20)),
+        (["archive/training_set", "archive/test_set"], (20, 20)),
+        (["archive"], (16, 4)),
+    ],
+)
+def test_usual_layouts(splits, sizes):
+    data = load_data(image_folders("d", count=10, splits=splits))
+    assert data.classes == ("cat", "dog") and (len(data.train), len(data.test)) == sizes
+    assert np.bincount(data.test.load(np.arange(sizes[1]))[1]).tolist() == [sizes[1] // 2] * 2
+    assert not set(data.train.paths) & set(data.test.paths)
+
+
+def test_a_class_may_be_called_train():
+    assert load_data(image_folders("d", ("bus", "train"), splits=[""])).classes == ("bus", "train")
+    with pytest.raises(QCompileError, match="no folder for each class"):
+        load_data(image_folders("flat", ("train", "test"), splits=[""]))
+
+
+def test_a_split_made_here_is_recorded_and_never_scores_a_training_image(cli):
+    image_folders("d", count=10, splits=[""])
+    run = train(tiny_recipe("float", data="d", steps=30, seed=5), "run")
+    held_out = run.record()["split"]["test"]
+    assert held_out == list(map(str, load_data("d").test.paths))
+    shutil.copy("d/dog/0.png", "d/cat/mislabelled.png")
+    assert cli("eval", "run", "--data", shutil.move("d", "moved")) == "top1 0.8000\n"
+    assert "the 5 of 21 images" in cli.output.err
+    cli("eval", "run", "--data", image_folders("new", side=13, splits=[""]))
+    assert not cli.output.err
+
+
+def test_no_image_is_passed_over():
+    image_folders("d", count=1)
+    for name, format in (
+        ("a.jfif", "JPEG"),
+        ("b.tga", "TGA"),
+        ("c.jpg_large", "JPEG"),
+        ("d", "PNG"),
+    ):
+        save_image(f"d/train/cat/{name}", CLEAN, format=format)
+    Path("d/train/cat/loop").symlink_to("..")
+    assert len(load_data("d").train) == 6
+    Path("d/train/cat/phone.HEIC").write_bytes(b"ftypheic")
+    with pytest.raises(QCompileError, match=r"phone\.HEIC: convert \.heic files"):
+        load_data("d")
+
+
+def test_classes_neither_appear_nor_vanish():
+    image_folders("d", splits=["train"])
+    image_folders("d", ("Cat", "DOG "), splits=["val"])
+    image_folders("d", ("unknown",), splits=["test"])
+    data = load_data("d")
+    assert data.classes == ("cat", "dog") and data.validation is None
+    assert data.test.load([0, 11])[1].tolist() == [0, 1]
+    image_folders("d", ("cats",), splits=["val"])
+    with pytest.raises(QCompileError, match="has classes that d/train lacks: cats"):
+        load_data("d")
+    with pytest.raises(QCompileError, match="has both Cat and cat"):
+        load_data(image_folders("both", ("cat", "Cat")))
+    assert load_data(image_folders("letters", ("a", "A"))).classes == ("A", "a")
+
+
+def test_one_colour_image_among_many_keeps_the_colour(monkeypatch):
+    monkeypatch.setattr("qcompile.data.survey.SURVEYED", 1)
+    for number in range(6):
+        save_image(f"d/{number % 2}/{number}.png", CLEAN if number == 5 else PICTURE)
+    assert load_data("d").train.shape[0] == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("black ink.png", np.dstack([PICTURE * 0] * 3 + [255 - PICTURE])),
+        ("grey ink.png", np.dstack([PICTURE * 0, 255 - PICTURE])),
+        ("white ink.png", np.dstack([PICTURE * 0 + 255] * 3 + [PICTURE])),
+        ("padded.png", np.dstack([PICTURE] * 3 + [PICTURE * 0])),
+        ("unit.tif", PICTURE.astype(np.float32) / 255),
+        ("floats.tif", PICTURE.astype(np.float32)),
+        ("integers.tif", PICTURE.astype(np.int32)),
+        ("12 bits.png", (PICTURE / 255 * 4095).round().astype(np.uint16)),
+    ],
+)
+def test_no_image_is_flattened(name, values):
+    save_image(name, values)
+    np.testing.assert_allclose(read_image(Path(name), (1, 16, 16))[0] * 255, PICTURE, atol=0.01)
+
+
+@pytest.mark.parametrize("value", [-1000, 5, 1e6, np.nan])
+def test_floats_of_no_usual_range_are_refused(value):
+    save_image("a.tif", np.full((4, 4), value, np.float32))
+    with pytest.raises(QCompileError, match=r"a\.tif: its values run from"):
+        read_image(Path("a.tif"), (1, 4, 4))
+
+
+def test_a_dark_deep_image_stays_dark_in_training_and_in_use(cli):
+    for number in range(5):
+        for name, value in (("dark", 250), ("light", 4000)):
+            save_image(f"d/{name}/{number}.png", np.full((8, 8), value + number, np.uint16))
+    run = train(tiny_recipe("float", data="d", steps=30, augment=[]), "run")
+    assert run.record()["results"]["test"]["top1"] == 1
+    model = ModelInfo.of(run.graph())
+    preprocess = Preprocess.required(model.metadata)
+    sample = task_of(model).read_photo(Path("d/dark/0.png"), preprocess)
+    assert sample * preprocess.std + preprocess.mean == pytest.approx(250 / 4095, abs=0.002)
+
+
+def test_a_large_jpeg_decoded_small_looks_the_same():
+    save_image("large.jpg", CLEAN.resize((900, 700)), quality=95)
+    save_image("large.png", Image.open("large.jpg"))
+    quick, exact = (read_image(Path(f"large.{x}"), (3, 32, 32), 0.875) for x in ("jpg", "png"))
+    np.testing.assert_allclose(quick, exact, atol=0.03)

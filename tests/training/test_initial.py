@@ -1,14 +1,17 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from qcompile.models import cnn
+from qcompile import QCompileError
+from qcompile.models import MODELS, cnn
 from qcompile.training import train
-from support import tiny_recipe
+from qcompile.training.networks import load_network
+from support import image_folders, tiny_recipe
 
 START = ("train", "--model", "cnn:width=8", "--method", "float", "--epochs", 0, "--out", "run")
 
@@ -70,3 +73,45 @@ def test_a_hub_name_brings_its_preprocessing(cli, state, monkeypatch):
     cli(*START, "--init", "owner/model.tag")
     preprocess = json.loads(Path("run/run.json").read_text())["preprocess"]
     assert (preprocess["mean"], preprocess["std"]) == ([0.25], [0.5])
+
+
+@pytest.fixture
+def parent():
+    """A run that tells dark, grey and light apart."""
+    data = image_folders("d", ("dark", "grey", "light"), side=8)
+    run = train(tiny_recipe("float", data=data, steps=40, augment=[]), "parent")
+    assert run.record()["results"]["test"]["top1"] == 1
+    return tiny_recipe("int8", data=data, steps=0, init="parent", augment=[])
+
+
+def rename_class(old, new):
+    for split in ("train", "test"):
+        Path("d", split, old).rename(Path("d", split, new))
+
+
+def test_a_renamed_class_keeps_its_weights(cli, parent):
+    rename_class("dark", "night")
+    record = train(parent, "run").record()
+    assert record["classes"] == ["night", "grey", "light"]
+    assert record["results"]["test"]["top1"] == 1
+    assert cli("eval", "run", "--data", "d") == "top1 1.0000\n"
+    rename_class("light", "day")
+    with pytest.raises(QCompileError, match="was not trained on the classes day, night"):
+        train(parent, "ambiguous")
+
+
+def test_classes_that_remain_keep_their_weights(parent):
+    for split in ("train", "test"):
+        shutil.rmtree(f"d/{split}/dark")
+    train(parent, "run")
+    before, after = (load_file(f"{run}/weights.safetensors") for run in ("parent", "run"))
+    assert torch.equal(after["fc.weight"], before["fc.weight"][1:])
+
+
+@pytest.mark.parametrize(("name", "stem"), [("resnet18", "conv1"), ("birealnet18", "stem.conv")])
+def test_small_grey_images_keep_a_pretrained_stem(name, stem):
+    state = MODELS[name](classes=10, width=4).state_dict()
+    save_file(state, "w.safetensors")
+    train(tiny_recipe("float", model=f"{name}:width=4", steps=0, init="w.safetensors"), "run")
+    kept = load_network("run").state_dict()[f"{stem}.weight"]
+    assert torch.equal(kept, state[f"{stem}.weight"].sum(1, keepdim=True))

@@ -5,7 +5,7 @@ import pytest
 
 from qcompile.training import Recipe, train
 from qcompile.training.recipe import read_settings
-from support import REPOSITORY, image_folders, voc_folder
+from support import REPOSITORY, image_folders, mask_folders, voc_folder
 
 RECIPES = sorted((REPOSITORY / "recipes").glob("**/*.toml"))
 
@@ -55,6 +55,9 @@ def test_every_recipe_takes_a_step_on_small_files(path):
     if name.startswith("retinanet"):
         voc_folder("data", count=2)
         options += ",width=8,backbone_width=4"
+    elif name == "unet":
+        mask_folders("data")
+        options += ",width=2"
     else:
         image_folders("data", side=32, count=2)
         options += "" if name.startswith("lenet") else ",width=4"

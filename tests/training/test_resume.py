@@ -12,7 +12,7 @@ import torch
 
 from qcompile import QCompileError
 from qcompile.methods import METHODS
-from qcompile.training import train
+from qcompile.training import job, train
 from qcompile.training.checkpoints import load_checkpoint
 from qcompile.training.trainer import Trainer
 from support import REPOSITORY, method_spec, same_weights, tiny_recipe
@@ -127,3 +127,29 @@ def test_the_best_validation_is_kept(at_step):
     run = train(tiny_recipe("xnor", steps=36, validation=1200, keep_best=True), "run")
     scores = [json.loads(row)["validation/top1"] for row in run.metrics_file.open()]
     assert run.record()["results"]["validation"]["top1"] == max(scores) > scores[-1] + 0.2
+
+
+def test_runs_started_together_never_share_a_folder(at_step):
+    recipe = tiny_recipe("float", steps=2)
+
+    def start_others(_):
+        assert train(recipe).folder.name == "cnn-float-2"
+        for resume in (False, True):
+            with pytest.raises(QCompileError, match="another process is writing"):
+                train(recipe, "runs/cnn-float", resume)
+
+    at_step(0, start_others)
+    assert train(recipe).folder.name == "cnn-float"
+
+
+def test_a_folder_taken_while_the_data_loads_is_left_alone(monkeypatch):
+    def load_slowly(*arguments):
+        monkeypatch.setattr(job, "load_training_data", load)
+        train(tiny_recipe("float", steps=1, lr=0.5), "run")
+        return load(*arguments)
+
+    load = job.load_training_data
+    monkeypatch.setattr(job, "load_training_data", load_slowly)
+    with pytest.raises(QCompileError, match="already exists"):
+        train(tiny_recipe("float", steps=1), "run")
+    assert json.loads(Path("run/run.json").read_text())["recipe"]["lr"] == 0.5

@@ -1,5 +1,6 @@
-"""From a detector's raw outputs to boxes, their average precision, and pictures of them."""
+"""Finding objects as boxes: decoding, the loss, average precision and pictures."""
 
 from qcompile.tasks.detection.detector import Detector
+from qcompile.tasks.detection.task import Detection
 
-__all__ = ["Detector"]
+__all__ = ["Detection", "Detector"]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
+import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -23,7 +24,7 @@ def average_precision(found: Sequence[Array], truth: Sequence[Array]) -> dict[st
     with redirect_stdout(io.StringIO()):
         evaluation = COCOeval(
             _as_coco(
-                truth,
+                list(map(_repeat_difficult, truth, found)),
                 lambda kind: (
                     {"iscrowd": int(kind == CROWD)}
                     | ({"area": _OUT_OF_RANGE} if kind == DIFFICULT else {})
@@ -38,6 +39,14 @@ def average_precision(found: Sequence[Array], truth: Sequence[Array]) -> dict[st
     precision = evaluation.eval["precision"][..., 0, -1]  # by overlap, recall and class
     present = precision[..., precision[0, 0] >= 0]
     return {"ap": float(present.mean()), "ap50": float(present[0].mean())}
+
+
+def _repeat_difficult(objects: Array, boxes: Array) -> Array:
+    """VOC ignores every box on a difficult object; COCO ignores one, so each box gets a copy."""
+    low = np.maximum(objects[:, None, :2], boxes[:, :2])
+    high = np.minimum(objects[:, None, 2:4], boxes[:, 2:4])
+    touching = ((high > low).all(2) & (objects[:, None, LABEL] == boxes[:, LABEL])).sum(1)
+    return np.repeat(objects, np.where(objects[:, KIND] == DIFFICULT, touching, 1), axis=0)
 
 
 def _as_coco(images: Sequence[Array], describe: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qcompile.data.boxes import COUNTED, KIND, LABEL
-from qcompile.tasks.detection import Detector
+from qcompile.tasks.detection.detector import Detector
 
 ALPHA, GAMMA = 0.25, 2
 POSITIVE_OVERLAP, NEGATIVE_OVERLAP = 0.5, 0.4

@@ -13,9 +13,9 @@ from qcompile import ir
 from qcompile.data.boxes import COUNTED, CROWD, DIFFICULT
 from qcompile.models.retinanet import retinanet18
 from qcompile.tasks.detection import Detector
+from qcompile.tasks.detection.focal import DetectionLoss
 from qcompile.tasks.detection.precision import average_precision
 from qcompile.training import Recipe, train
-from qcompile.training.focal import DetectionLoss
 from support import require_target, voc_annotation, voc_folder
 
 MODEL = "retinanet18:width=16,backbone_width=8,levels=3,depth=1,anchor=2"
@@ -57,6 +57,14 @@ def test_only_counted_objects_can_be_missed(kind, expected):
     assert average_precision([found], [truth])["ap50"] == pytest.approx(expected)
     also = np.array([[20, 20, 40, 40, 0, 0.95]])
     assert average_precision([np.vstack([also, found])], [truth])["ap"] == pytest.approx(1)
+
+
+def test_every_box_on_a_difficult_object_is_ignored():
+    truth = np.array([[0, 0, 10, 10, 0, COUNTED], [20, 20, 40, 40, 0, DIFFICULT]], float)
+    found = np.array([[20, 20, 40, 40, 0, 0.9], [20, 20, 40, 39.9, 0, 0.8], [0, 0, 10, 10, 0, 0.7]])
+    assert average_precision([found], [truth])["ap"] == pytest.approx(1)
+    found[1, :4] = 20, 20, 25, 25  # within it, but too small to be a box of it
+    assert average_precision([found], [truth])["ap"] == pytest.approx(0.5)
 
 
 def test_the_loss_is_least_at_the_truth():

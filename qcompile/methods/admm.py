@@ -10,8 +10,8 @@ from torch import Tensor, optim
 
 from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, Closure, QuantizingMethod, Training, UpdateRule
-from qcompile.methods.statistics import buffers_kept, estimate_batch_norm
 from qcompile.quantizers import QuantizedLayer, WeightQuantizer
+from qcompile.quantizers.batch_norm import buffers_kept, estimate_batch_norm
 from qcompile.quantizers.projected import ProjectedWeights, project
 
 LEVELS = {
@@ -98,7 +98,7 @@ class ADMM(QuantizingMethod):
 
     def after_epoch(self, training: Training) -> None:
         # Training measured the statistics of the real weights; validation uses the discrete ones.
-        estimate_batch_norm(training, self.batch_norm_batches)
+        estimate_batch_norm(training.net, training.sample(self.batch_norm_batches))
 
     def finalize(self, training: Training) -> None:
         if not training.steps:

@@ -16,20 +16,20 @@ def assign_claims(
 ) -> list[Claims]:
     """Each method's claims.
 
-    A method with `layers=` gets those layers, and the methods without it get the rest. No method
-    gets a layer that is in `skip`.
+    A method with `layers=` gets those layers, and the methods without it get the rest. Of two
+    globs that match a layer, the one that matches fewer wins. No method gets a layer in `skip`.
     """
     skipped = set(select(skip or (), layers, outer))
     if skip is None and not any(method.quantizes_outer_layers for method in methods):
         by_default = set(layers) - set(outer)
     else:
         by_default = set(layers)
-    named = {method: set(select(method.globs(), layers, outer)) for method in methods}
+    named = _named_layers(methods, layers, outer)
     by_default = by_default.difference(*named.values())
 
     holders: dict[tuple[str, Site], Method] = {}
     for method in sorted(methods, key=lambda method: method.yields_sites):
-        wanted = (named[method] or by_default) - skipped
+        wanted = (named[method] if method.globs() else by_default) - skipped
         for site in method.sites():
             for path in filter(wanted.__contains__, layers):
                 holder = holders.setdefault((path, site), method)
@@ -49,6 +49,25 @@ def assign_claims(
         if claim and not any(claim.values()):
             raise _nothing_left(method, {holder.name for holder in holders.values()})
     return list(claims)
+
+
+def _named_layers(
+    methods: Sequence[Method], layers: list[str], outer: list[str]
+) -> dict[Method, set[str]]:
+    """For each method, the layers that it names and that no rival names more narrowly."""
+    breadths: dict[Method, dict[str, int]] = {method: {} for method in methods}
+    for method in methods:
+        matches = (select([glob], layers, outer) for glob in method.globs())
+        for paths in sorted(matches, key=len, reverse=True):
+            breadths[method] |= dict.fromkeys(paths, len(paths))
+
+    def is_beaten(method: Method, path: str) -> bool:
+        sites, breadth = set(method.sites()), breadths[method][path]
+        # A method without sites, such as `float`, keeps every other method away.
+        rivals = (m for m in methods if not (sites and m.sites()) or sites & set(m.sites()))
+        return any(breadths[rival].get(path, breadth) < breadth for rival in rivals)
+
+    return {m: {path for path in breadths[m] if not is_beaten(m, path)} for m in methods}
 
 
 def select(globs: Iterable[str], paths: Sequence[str], outer: Sequence[str] = ()) -> list[str]:

@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from qcompile.common.plans import REAL
 from qcompile.errors import QCompileError
 from qcompile.methods.base import QuantizingMethod, Site
 from qcompile.quantizers import ActivationQuantizer, QuantizedLayer, WeightQuantizer
@@ -19,7 +20,7 @@ from qcompile.quantizers.uniform import (
     UnitActivations,
 )
 
-REAL = 32
+LEAST_UNCLIPPED_BITS = 7
 
 
 class TWN(QuantizingMethod):
@@ -40,7 +41,7 @@ class TTQ(QuantizingMethod):
         return TrainedTernaryWeights(layer.weight, self.threshold)
 
 
-class _ChosenWidths(QuantizingMethod):
+class ChosenWidths(QuantizingMethod):
     """`w` bits for weights and `a` for activations, where 32 leaves that side in float."""
 
     weight_widths: ClassVar[range] = range(1, 9)
@@ -62,17 +63,23 @@ class _ChosenWidths(QuantizingMethod):
         return tuple(site for site, bits in widths.items() if bits != REAL)
 
 
-class DoReFa(_ChosenWidths):
+class DoReFa(ChosenWidths):
     """Uniform levels over tanh-squashed weights and activations clipped to [0, 1]."""
 
+    rescale: bool = False
+
     def weight_quantizer(self, layer: QuantizedLayer) -> WeightQuantizer:
-        return SignWeights("layer", detach_scale=True) if self.w == 1 else TanhWeights(self.w)
+        return (
+            SignWeights("layer", detach_scale=True)
+            if self.w == 1
+            else TanhWeights(self.w, self.rescale)
+        )
 
     def input_quantizer(self, layer: QuantizedLayer) -> ActivationQuantizer:
-        return UnitActivations(self.a)
+        return UnitActivations(self.a, self.rescale)
 
 
-class LQNet(_ChosenWidths):
+class LQNet(ChosenWidths):
     """Levels that are sums of a basis fitted to each filter and to each layer's input."""
 
     weight_widths = input_widths = range(1, 5)
@@ -84,28 +91,32 @@ class LQNet(_ChosenWidths):
         return BasisActivations(self.a)
 
 
-class QIL(_ChosenWidths):
+class QIL(ChosenWidths):
     """Uniform levels over learned intervals."""
 
     weight_widths = range(2, 9)
+    rescale: bool = False
 
     def weight_quantizer(self, layer: QuantizedLayer) -> WeightQuantizer:
-        return IntervalWeights(layer.weight, self.w)
+        return IntervalWeights(layer.weight, self.w, self.rescale)
 
     def input_quantizer(self, layer: QuantizedLayer) -> ActivationQuantizer:
-        return IntervalActivations(self.a)
+        return IntervalActivations(self.a, self.rescale)
 
 
-class Int8(_ChosenWidths):
+class Int8(ChosenWidths):
     """Symmetric weights by filter, and activations over their observed range."""
 
     yields_sites = True
     weight_widths = input_widths = range(2, 9)
     w: int = 8
     a: int = 8
+    rescale: bool = False
 
     def weight_quantizer(self, layer: QuantizedLayer) -> WeightQuantizer:
-        return SymmetricWeights(self.w)
+        clips = self.rescale and self.w < LEAST_UNCLIPPED_BITS
+        return SymmetricWeights(self.w, layer.weight if clips else None)
 
     def input_quantizer(self, layer: QuantizedLayer) -> ActivationQuantizer:
-        return RangeActivations(self.a)
+        has_own_ranges = self.rescale and layer.is_depthwise
+        return RangeActivations(self.a, layer.in_channels if has_own_ranges else None)

@@ -23,7 +23,9 @@ class Quantized(NamedTuple):
     """A tensor that stands for `values * scale`."""
 
     values: Tensor  # in eval mode, each is one of `levels`
-    scale: Tensor | float  # one number; for weights, maybe one per filter, shaped to broadcast
+    # One number. Weights may have one per filter, shaped to broadcast, and a depthwise layer's
+    # input one per channel.
+    scale: Tensor | float
     levels: Tensor | Sequence[int]  # sorted integers; for weights, maybe a row per filter
 
 
@@ -33,13 +35,17 @@ class WeightQuantizer(nn.Module):
     def forward(self, weight: Tensor) -> Quantized:
         raise NotImplementedError
 
+    def output_shift(self) -> Tensor | None:
+        """A number for each filter to add to the layer's bias, if it has any."""
+        return None
+
 
 class ActivationQuantizer(nn.Module):
     """Maps a layer's input to a `Quantized`, by a staircase that never steps down."""
 
     seen: Tensor
     signed = False
-    """Whether it tells values apart by their sign, so that a ReLU before it would blind it."""
+    """True if it keeps only the sign, which would always be +1 after a ReLU."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -115,6 +121,11 @@ def per_filter(values: Tensor, weight: Tensor) -> Tensor:
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
     """One value per channel, shaped to broadcast against a batch."""
     return values.view(-1, *[1] * (x.dim() - 2))
+
+
+def by_channel(x: Tensor) -> Tensor:
+    """A batch as [samples and pixels, channels]."""
+    return x.movedim(1, -1).reshape(-1, x.shape[1])
 
 
 def staircase(x: Tensor, cuts: Tensor, levels: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from qcompile.quantizers.base import (
     Quantized,
     WeightQuantizer,
     per_channel,
+    per_filter,
     to_levels,
 )
 
@@ -39,6 +40,10 @@ class QuantizedLayer(nn.Module):
     @property
     def in_channels(self) -> int:
         return self.weight.shape[1] * self.geometry.groups
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.geometry.groups > 1 and self.weight.shape[1] == 1
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self._weight()
@@ -80,13 +85,18 @@ class QuantizedLayer(nn.Module):
             return self.weight_quantizer(self.weight)
 
     def _bias(self) -> Tensor | None:
-        if self.bias is None or self.bias_quantizer is None:
-            return self.bias
-        values, scale, _ = self.bias_quantizer(self.bias)
-        return values * scale
+        bias = self.bias
+        if bias is not None and self.bias_quantizer:
+            values, scale, _ = self.bias_quantizer(bias)
+            bias = values * scale
+        shift = self.weight_quantizer.output_shift() if self.weight_quantizer else None
+        return bias if shift is None else shift if bias is None else bias + shift
 
     def _scale(self, weight: Quantized, activation: Quantized) -> Tensor:
-        return self.weight.new_ones(1) * weight.scale * activation.scale
+        scale = activation.scale
+        if isinstance(scale, Tensor) and scale.numel() > 1:  # each filter reads just one channel
+            scale = per_filter(scale.repeat_interleave(len(self.weight) // len(scale)), self.weight)
+        return self.weight.new_ones(1) * weight.scale * scale
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {len(self.weight)}, {self.geometry.window}"

@@ -35,7 +35,9 @@ class TrainedTernaryWeights(WeightQuantizer):
     def __init__(self, weight: Tensor, threshold: float) -> None:
         super().__init__()
         self.threshold = threshold
-        self.register_buffer("unit", weight.detach().abs().mean().clamp(min=TINY))
+        magnitudes = weight.detach().abs()
+        kept = magnitudes[magnitudes >= threshold * magnitudes.max()]
+        self.register_buffer("unit", kept.mean().clamp(min=TINY))  # the level of least error
         self.log_gains = nn.Parameter(weight.new_zeros(2))
 
     def forward(self, weight: Tensor) -> Quantized:

@@ -15,8 +15,6 @@ from qcompile.methods.base import Claims, Method, Site, Training
 from qcompile.methods.cibcnn.graphs import random_graph
 from qcompile.methods.cibcnn.miner import LayerView, Miner, Rules
 from qcompile.methods.statistics import (
-    batch_norms,
-    by_channel,
     on_batch_statistics,
     standardised,
     watching,
@@ -24,6 +22,8 @@ from qcompile.methods.statistics import (
 from qcompile.passes import Pass
 from qcompile.passes.training import InsertAccumulators
 from qcompile.quantizers import QuantizedLayer
+from qcompile.quantizers.base import by_channel
+from qcompile.quantizers.batch_norm import batch_norms
 from qcompile.quantizers.interactions import Interactions
 
 CALIBRATED_REACH = 2  # times the sums' root mean square

@@ -12,12 +12,12 @@ from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, QuantizingMethod, Training
 from qcompile.methods.ebc.actor_critic import ACTION, ActorCritic
 from qcompile.methods.statistics import (
-    estimate_batch_norm,
     on_batch_statistics,
     standardised,
     watching,
 )
 from qcompile.quantizers import QuantizedLayer, WeightQuantizer
+from qcompile.quantizers.batch_norm import estimate_batch_norm
 from qcompile.quantizers.mixture import FIRST_SPREAD, MixtureWeights
 
 RARE_SHARE, WIDE_SPREAD, LAST_SPREAD = 1e-3, 0.3, 0.01
@@ -100,7 +100,7 @@ class EBC(QuantizingMethod):
                 mixture.tether()
 
     def finalize(self, training: Training) -> None:
-        estimate_batch_norm(training, BATCH_NORM_BATCHES)
+        estimate_batch_norm(training.net, training.sample(BATCH_NORM_BATCHES))
 
     def metrics(self) -> dict[str, float]:
         counts = [mixture.counts() for _, mixture in self._mixtures()]

@@ -1,5 +1,6 @@
 """Fits a float network's activation functions to binary layers."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
@@ -8,9 +9,9 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from qcompile.frontend.torch.converters.movement import REARRANGEMENTS
-from qcompile.frontend.torch.hoisting import ModeFollower
-from qcompile.frontend.torch.network import Network, called_module, op_name
+from qcompile.frontend.torch import helpers
+from qcompile.frontend.torch.network import Network, called_module, located, module_path, op_name
+from qcompile.frontend.torch.rearranging import REARRANGEMENTS
 from qcompile.passes.training.base import TrainingPass, calls_of, insert_module, tensor_inputs
 from qcompile.quantizers import QuantizedLayer
 from qcompile.quantizers.base import per_channel
@@ -18,10 +19,11 @@ from qcompile.quantizers.base import per_channel
 _RECTIFIERS = {"relu", "relu6", "sigmoid", "hardsigmoid"}
 _CLAMPS = {"hardtanh": "min_val", "clamp": "min", "clip": "min", "clamp_min": "min"}
 _KEEP_SIGN = REARRANGEMENTS | {
-    *("flatten", "unflatten", "reshape", "squeeze", "unsqueeze", "contiguous", "clone"),
+    *("contiguous", "clone", "detach", "float", "to", "type_as"),
     *("cat", "concat", "concatenate", "pad", "interpolate", "mean", "sum", "amax"),
-    *("add", "mul", "truediv", "div", "dropout"),
+    *("add", "mul", "truediv", "div", "dropout", "dropout1d", "dropout2d"),
 }
+_MODE_HELPERS = (helpers.call_if, helpers.choose)
 
 
 @dataclass(frozen=True)
@@ -33,36 +35,59 @@ class BypassRectifiers(TrainingPass):
     """
 
     def edit(self, net: Network) -> None:
-        rectified: set[fx.Node] = set()
         unrectified: dict[fx.Node, fx.Node] = {}
+        hidden: dict[fx.Node, fx.Node] = {}  # rectified by a node that cannot be bypassed
         for node in list(net.graph.nodes):
-            sources = node.all_input_nodes
-            layer = called_module(node)
-            if _is_rectifier(node):
-                rectified.add(node)
+            sources = _data_inputs(node)
+            if _takes_signs(node):
+                if sources[0] in hidden:
+                    raise _blinded(node, hidden[sources[0]])
+                node.replace_input_with(sources[0], unrectified.get(sources[0], sources[0]))
+            elif _is_rectifier(node) and not node.meta.get("has_effect"):
                 unrectified[node] = unrectified.get(sources[0], sources[0])
-            elif _keeps_sign(node) and _inherits(node, rectified):
-                rectified.add(node)
+            elif _keeps_sign(node) and _inherits(node, unrectified):
                 # In a product, the first factor takes the sign and the rest stay gates.
-                swapped = sources[:1] if op_name(node) == "mul" else sources
+                swapped = sources[:1] if op_name(node) == "mul" else node.all_input_nodes
                 mapping = {source: unrectified.get(source, source) for source in swapped}
                 with net.graph.inserting_after(node):
                     unrectified[node] = _copy(node, mapping)
-            elif (
-                isinstance(layer, QuantizedLayer)
-                and layer.input_quantizer
-                and layer.input_quantizer.signed
-                and sources[0] in rectified
-            ):
-                node.replace_input_with(sources[0], unrectified[sources[0]])
+            elif _keeps_sign(node) and _inherits(node, hidden):
+                hidden[node] = next(hidden[x] for x in node.all_input_nodes if x in hidden)
+            elif _is_rectifier(node) or node.meta.get("nonnegative"):
+                hidden[node] = node
+
+
+def _takes_signs(node: fx.Node) -> bool:
+    layer = called_module(node)
+    quantizer = layer.input_quantizer if isinstance(layer, QuantizedLayer) else None
+    return quantizer is not None and quantizer.signed
+
+
+def _blinded(layer: fx.Node, rectifier: fx.Node) -> Exception:
+    return located(
+        f"every sign that layer {layer.target!r} takes would be +1, since its input comes from "
+        "code that never gives a negative value and cannot be bypassed; move the ReLU out of that "
+        "code, or keep the layer in float",
+        module_path(rectifier),
+        rectifier.meta.get("source", ""),
+    )
 
 
 def _copy(node: fx.Node, mapping: dict[fx.Node, fx.Node]) -> fx.Node:
-    return node.graph.node_copy(node, lambda source: mapping.get(source, source))
+    duplicate = node.graph.node_copy(node, lambda source: mapping.get(source, source))
+    duplicate.meta["has_effect"] = False  # the original has it
+    return duplicate
+
+
+def _data_inputs(node: fx.Node) -> list[fx.Node]:
+    """Those that may be data. A user's pass need not give its nodes a shape."""
+    return [x for x in node.all_input_nodes if x.op != "get_attr" and op_name(x) != "size"]
 
 
 def _is_rectifier(node: fx.Node) -> bool:
-    name = op_name(node)
+    name = op_name(node).removesuffix("_")
+    if not _data_inputs(node):
+        return False
     if name in _CLAMPS:
         lower = node.args[1] if len(node.args) > 1 else node.kwargs.get(_CLAMPS[name])
         return isinstance(lower, int | float) and lower >= 0
@@ -70,19 +95,23 @@ def _is_rectifier(node: fx.Node) -> bool:
 
 
 def _keeps_sign(node: fx.Node) -> bool:
-    if isinstance(called_module(node), _DropoutNd | ModeFollower):
+    if isinstance(called_module(node), _DropoutNd) or node.target in _MODE_HELPERS:
         return True
+    if node.meta.get("nonnegative"):  # Python code, such as a hook, that gave no negative value
+        return not node.meta["layers"]
     return op_name(node) in _KEEP_SIGN or "pool" in op_name(node)
 
 
-def _inherits(node: fx.Node, rectified: set[fx.Node]) -> bool:
-    """Whether a sign-keeping op is as blind as its inputs: wholly, or in some joined channels."""
-    sources = [source for source in node.all_input_nodes if op_name(source) != "size"]
-    if op_name(node) in ("cat", "concat", "concatenate"):
+def _inherits(node: fx.Node, rectified: Container[fx.Node]) -> bool:
+    """True if a sign-keeping op is as blind as its inputs: wholly, or in some joined channels."""
+    sources = _data_inputs(node)
+    if op_name(node) in ("cat", "concat", "concatenate") or node.target is helpers.call_if:
         return any(source in rectified for source in sources)
+    if node.target is helpers.choose:
+        return isinstance(in_eval := node.args[2], fx.Node) and in_eval in rectified
     if op_name(node) in ("add", "mul", "truediv", "div"):
         constants = [value for value in node.args if isinstance(value, int | float)]
-        return rectified.issuperset(sources) and all(value >= 0 for value in constants)
+        return all(x in rectified for x in node.all_input_nodes) and min(constants, default=0) >= 0
     return bool(sources) and sources[0] in rectified
 
 
@@ -123,7 +152,8 @@ def _end_of_layer(node: fx.Node) -> fx.Node:
     while len(node.users) == 1:
         (user,) = node.users
         shortcut = op_name(user) == "add" and len(tensor_inputs(user)) == 2
-        if not (shortcut or "pool" in op_name(user) or isinstance(called_module(user), _BatchNorm)):
+        is_norm = isinstance(called_module(user), _BatchNorm) or op_name(user) == "batch_norm"
+        if not (shortcut or is_norm or "pool" in op_name(user)):
             break
         node = user
     return node

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import fx, nn
 
-from qcompile.frontend.torch.network import Network, free_path
+from qcompile.frontend.torch.network import Network, free_path, remove_dead_code
 from qcompile.passes.manager import Pass
 
 
@@ -19,8 +19,7 @@ class TrainingPass(Pass[Network]):
 
     def __call__(self, graph: Network) -> Network:
         self.edit(graph)
-        graph.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-        graph.recompile()
+        remove_dead_code(graph)
         return graph
 
     def check(self, before: Network, after: Network) -> None:
@@ -32,8 +31,13 @@ def add_call(net: Network, module: nn.Module, path: str, *inputs: fx.Node) -> fx
     path = free_path(net, path)
     net.add_submodule(path, module)
     node = net.graph.call_module(path, inputs)
-    node.meta.update(inputs[0].meta)
+    describe_like(node, inputs[0])
     return node
+
+
+def describe_like(node: fx.Node, other: fx.Node) -> None:
+    """Give a new node the shape of `other`, and its place in the user's model."""
+    node.meta |= {key: other.meta[key] for key in ("path", "source", "shape") if key in other.meta}
 
 
 def insert_module(net: Network, after: fx.Node, module: nn.Module, path: str) -> fx.Node:

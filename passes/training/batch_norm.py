@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from qcompile.frontend.torch.network import Network
+from qcompile.frontend.torch.converters.layers import batch_norm
+from qcompile.frontend.torch.network import Network, is_standard
+from qcompile.frontend.torch.value import Value
 from qcompile.passes.training.base import TrainingPass
 from qcompile.quantizers.base import per_channel
 
@@ -19,6 +21,10 @@ class _PinnedRounding(_BatchNorm):
         shift = (0 if self.bias is None else self.bias) - self.running_mean * scale
         return input * per_channel(scale, input) + per_channel(shift, input)
 
+    def freeze(self, x: Value) -> Value:
+        statistics = self.running_mean, self.running_var
+        return batch_norm(x, *statistics, self.weight, self.bias, self.training, eps=self.eps)
+
 
 class BatchNorm1d(_PinnedRounding, nn.BatchNorm1d):
     pass
@@ -26,6 +32,9 @@ class BatchNorm1d(_PinnedRounding, nn.BatchNorm1d):
 
 class BatchNorm2d(_PinnedRounding, nn.BatchNorm2d):
     pass
+
+
+_PINNED: dict[type, type] = {nn.BatchNorm1d: BatchNorm1d, nn.BatchNorm2d: BatchNorm2d}
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,5 @@ class PinBatchNormRounding(TrainingPass):
 
     def edit(self, net: Network) -> None:
         for module in net.modules():
-            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
-                module.__class__ = (
-                    BatchNorm1d if isinstance(module, nn.BatchNorm1d) else BatchNorm2d
-                )
+            if type(module) in _PINNED and is_standard(module):
+                module.__class__ = _PINNED[type(module)]

@@ -4,7 +4,17 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from qcompile.frontend.torch.network import WEIGHTED, Network, called_module
+from qcompile.frontend.torch.hoisting import FunctionalLayer
+from qcompile.frontend.torch.network import (
+    LAYER_FUNCTIONS,
+    WEIGHTED,
+    Network,
+    called_module,
+    freezes_itself,
+    is_standard,
+    module_path,
+    op_name,
+)
 from qcompile.quantizers import QuantizedLayer
 
 
@@ -21,11 +31,27 @@ class Block:
 
     @property
     def layers(self) -> list[str]:
-        return [str(node.target) for node in self.nodes if is_layer(node)]
+        return [path for node in self.nodes for path in layer_paths(node)]
 
 
 def is_layer(node: fx.Node) -> bool:
-    return isinstance(called_module(node), (*WEIGHTED, QuantizedLayer))
+    """True if the node applies weights: it is a layer, or Python code that has one inside."""
+    return bool(layer_paths(node))
+
+
+def layer_paths(node: fx.Node) -> tuple[str, ...]:
+    if is_open_layer(node):
+        return (str(node.target),)
+    if op_name(node) in LAYER_FUNCTIONS and "shape" in node.meta:
+        return (module_path(node) or node.name,)
+    return node.meta.get("layers", ())
+
+
+def is_open_layer(node: fx.Node) -> bool:
+    """True for a layer that a method can quantize."""
+    module = called_module(node)
+    is_plain = isinstance(module, WEIGHTED) and is_standard(module) and not freezes_itself(module)
+    return is_plain or isinstance(module, QuantizedLayer | FunctionalLayer)
 
 
 def find_blocks(net: Network) -> list[Block]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from qcompile.frontend.torch.network import Network, called_module, free_path
-from qcompile.passes.training.base import TrainingPass, add_call
+from qcompile.passes.training.base import TrainingPass, add_call, describe_like
 from qcompile.passes.training.blocks import Block, find_blocks
 from qcompile.quantizers import QuantizedLayer
 
@@ -52,7 +52,7 @@ class ReplicateBlocks(TrainingPass):
                 ]
                 total = reduce(lambda a, b: net.graph.call_function(operator.add, (a, b)), outputs)
                 average = net.graph.call_function(operator.truediv, (total, self.branches))
-            average.meta.update(block.output.meta)
+            describe_like(average, block.output)
             for reader in readers:
                 reader.replace_input_with(block.output, average)
             averaged[block.output] = average, outputs

@@ -11,7 +11,8 @@ from qcompile.quantizers.calibration import uncalibrated_layers
 def freeze(net: nn.Module) -> ir.Graph:
     """What a prepared network computes in eval mode, as a graph that no longer needs PyTorch.
 
-    A network whose activation ranges have seen no data is refused.
+    A network whose activation ranges have seen no data is refused, and so is one that the graph
+    does not match on random inputs.
     """
     if layers := uncalibrated_layers(net):
         others = f" and {len(layers) - 1} more" if len(layers) > 1 else ""
@@ -19,4 +20,4 @@ def freeze(net: nn.Module) -> ir.Graph:
             f"the input range of layer {layers[0]!r}{others} has seen no data; train the network, "
             "or call qcompile.calibrate(net, batches) with real inputs"
         )
-    return to_graph(net)
+    return to_graph(net, check=True)

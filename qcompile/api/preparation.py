@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from qcompile.common import specs
 from qcompile.errors import QCompileError
 from qcompile.frontend.torch.freezer import to_graph
-from qcompile.frontend.torch.network import Network, module_path, op_name
+from qcompile.frontend.torch.hoisting import hoist_layers
+from qcompile.frontend.torch.network import Network, all_modules, located, module_path
 from qcompile.frontend.torch.precision import full_precision
+from qcompile.frontend.torch.state import preserved
 from qcompile.frontend.torch.trace import trace
 from qcompile.methods import METHODS, Method
 from qcompile.methods.claims import assign_claims, select
 from qcompile.passes import Pass, arrange, run_passes
 from qcompile.passes.training import PinBatchNormRounding, TrainingPass
-from qcompile.passes.training.blocks import is_layer
+from qcompile.passes.training.blocks import is_open_layer, layer_paths
+from qcompile.passes.training.quantize import detach_from_formulas
 from qcompile.quantizers.calibration import activation_quantizers, calibrate
 
 
@@ -30,6 +33,7 @@ class ApplyMethods(TrainingPass):
 STANDARD_PASSES = (PinBatchNormRounding(), ApplyMethods())
 
 
+@torch.inference_mode(False)
 @full_precision()
 def prepare(
     model: nn.Module,
@@ -51,17 +55,32 @@ def prepare(
     _check_one_update_rule(methods)
     steps = arrange(STANDARD_PASSES, passes)
     place = steps.index(ApplyMethods())
-    net = run_passes(trace(model, examples), steps[:place])
+    quantizes = any(each.sites() for each in methods)
+    net = trace(model, examples, open_layers=quantizes)
+    modes = {path: module.training for path, module in net.named_modules()}
+    if quantizes:
+        hoist_layers(net)
+    net = run_passes(net, steps[:place])
     _apply_methods(net, methods, getattr(model, "float_layers", None), skip)
     net = run_passes(net, steps[place + 1 :]).to(examples[0].device)
-    if quantizers := activation_quantizers(net):
-        calibrate(net, [tuple(examples)])
-        for quantizer in quantizers:
-            quantizer.seen.zero_()  # the example may be noise, so real data starts afresh
-    to_graph(net)  # what cannot be compiled should fail now, not after training
+    _try_freezing(net, examples)
     if any(each.needs_loop for each in methods):
         net.register_forward_pre_hook(_warn_outside_a_loop)
-    return net.train(model.training)
+    for path, module in net.named_modules():
+        module.training = modes.get(path, model.training)
+    return net
+
+
+def _try_freezing(net: Network, examples: list[Tensor]) -> None:
+    """What cannot be compiled should fail now, not after training."""
+    quantizers = nn.ModuleList(activation_quantizers(net))
+    if quantizers:
+        learning = set(quantizers.modules())
+        with preserved([m for m in all_modules(net) if m not in learning], examples[0].device):
+            calibrate(net, [tuple(examples)])
+    to_graph(net, check=True)
+    for quantizer in activation_quantizers(net):
+        quantizer.seen.zero_()  # the example may be noise, so real data starts afresh
 
 
 def _warn_outside_a_loop(net: Network, inputs: object) -> None:
@@ -78,11 +97,13 @@ def _apply_methods(
     float_layers: Sequence[str] | None,
     skip: Sequence[str] | None,
 ) -> None:
-    layers = list(dict.fromkeys(str(node.target) for node in net.graph.nodes if is_layer(node)))
+    layers = list(dict.fromkeys(path for node in net.graph.nodes for path in layer_paths(node)))
     outer = layers[:1] + layers[-1:] if float_layers is None else select(float_layers, layers)
     claims = assign_claims(methods, layers, outer, [skip] if isinstance(skip, str) else skip)
-    if any(claims):
-        _report_computed_weights(net)
+    for method, claim in zip(methods, claims, strict=True):
+        _check_within_reach(net, {path for paths in claim.values() for path in paths})
+        if method.needs_loop:  # it updates the weights itself, so they have to be parameters
+            detach_from_formulas(net, claim.get("weight", ()))
     # Methods that claim nothing, and so only watch the network, see it in its final form.
     for method, claim in sorted(zip(methods, claims, strict=True), key=_attachment_order):
         method.attach(net, claim)
@@ -125,8 +146,14 @@ def _check_one_update_rule(methods: Sequence[Method]) -> None:
         raise QCompileError(f"methods {' and '.join(owners)} both claim the optimizer's step")
 
 
-def _report_computed_weights(net: Network) -> None:
+def _check_within_reach(net: Network, claimed: set[str]) -> None:
     for node in net.graph.nodes:
-        if op_name(node) in ("conv1d", "conv2d", "linear"):
-            name = module_path(node) or node.name
-            warnings.warn(f"{name} stays in float: its weights are computed", stacklevel=4)
+        if not is_open_layer(node) and (inside := sorted(claimed & set(layer_paths(node)))):
+            path = module_path(node)
+            reason, source = net.meta["obstacles"].get(path, ("it is not part of the graph", ""))
+            raise located(
+                f"layer {inside[0]!r} cannot be quantized, since the code round it cannot be "
+                f"traced: {reason}; move that into a module without layers, or skip the layer",
+                path,
+                source or node.meta.get("source", ""),
+            )

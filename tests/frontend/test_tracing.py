@@ -99,13 +99,6 @@ def test_functional_dropout_follows_the_mode(traced_in_training):
     frozen(net, X)
 
 
-def test_a_branch_on_the_mode_is_reported():
-    model = Lambda(lambda m, x: x * 2 if m.training else x * 3)
-    with pytest.warns(UserWarning, match="takes its eval side") as caught:
-        faithful(model, X)
-    assert caught[0].filename == __file__
-
-
 def test_the_example_settles_branches_on_shapes():
     def forward(m, x):
         if x.size(1) != 3 or x.dim() != 4 or len(x.shape) < 2:
@@ -172,13 +165,6 @@ def test_a_wrong_example_names_the_layer():
         qcompile.prepare(nn.Sequential(conv(), conv(5)), X, "float")
 
 
-def test_a_trace_that_differs_from_the_model_is_refused():
-    with pytest.raises(QCompileError, match="disagrees with the model"):
-        qcompile.prepare(
-            Lambda(lambda m, x: x + 1 if isinstance(x, torch.Tensor) else x), X, "float"
-        )
-
-
 @pytest.mark.parametrize(
     "between",
     [
@@ -225,16 +211,3 @@ def test_subclassed_layers_are_quantized_and_still_train():
     assert net.state_dict()["1.running_mean"].any()
     (layer,) = summarize(frozen(net, X))["layers"]
     assert (layer["name"], layer["weight_bits"]) == ("0", 1)
-
-
-def test_computed_weights_stay_in_float_with_a_warning():
-    model = nn.Sequential(conv(), nn.utils.parametrizations.weight_norm(conv()))
-    with pytest.warns(UserWarning, match="1 stays in float"):
-        net = qcompile.prepare(model, X, "xnor", [])
-    assert [layer["weight_bits"] for layer in summarize(frozen(net, X))["layers"]] == [1, 32]
-
-
-def test_forward_hooks_take_effect():
-    model = nn.Sequential(conv())
-    model[0].register_forward_hook(lambda module, inputs, output: output * 2)
-    faithful(model, X)

@@ -1,6 +1,7 @@
 """Conv1d, Conv2d and Linear, described as the one thing that they are."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,24 +25,45 @@ class Geometry:
 
     @classmethod
     def of(cls, layer: Any) -> "Geometry":
+        """A layer's, read as its forward reads it, since its attributes may have been edited."""
+        if isinstance(known := getattr(layer, "geometry", None), Geometry):
+            return known
         if isinstance(layer, nn.Linear):
             return cls(0, Window())
-        dimensions = len(layer.kernel_size)
-        padding = paired_padding(layer._reversed_padding_repeated_twice)
-        zeros = layer.padding_mode == "zeros"
-        size, stride, dilation = (
-            per_axis(value, dimensions)
-            for value in (layer.kernel_size, layer.stride, layer.dilation)
+        names = ("weight", "stride", "padding", "dilation", "groups")
+        arguments = {name: getattr(layer, name) for name in names}
+        function = "conv1d" if isinstance(layer, nn.Conv1d) else "conv2d"
+        if layer.padding_mode == "zeros":
+            return cls.of_call(function, arguments)
+        margin = paired_padding(layer._reversed_padding_repeated_twice)
+        unpadded = cls.of_call(function, arguments | {"padding": 0})
+        return replace(unpadded, padding_mode=layer.padding_mode, margin=margin)
+
+    @classmethod
+    def of_call(cls, function: str, arguments: dict[str, Any]) -> "Geometry":
+        """That of `F.linear`, `F.conv1d` or `F.conv2d`, with arguments by name."""
+        if function == "linear":
+            return cls(0, Window())
+        dimensions = int(function[-2])
+        size = per_axis(tuple(arguments["weight"].shape[2:]), dimensions)
+        stride, dilation = (
+            per_axis(arguments.get(k, 1), dimensions) for k in ("stride", "dilation")
         )
-        window = Window(size, stride, padding if zeros else NO_PADDING, dilation)
-        return cls(
-            dimensions, window, layer.groups, layer.padding_mode, NO_PADDING if zeros else padding
-        )
+        padding = arguments.get("padding", 0)
+        if padding == "same":
+            totals = [(n - 1) * step for n, step in zip(size, dilation, strict=True)]
+        else:
+            totals = [2 * n for n in per_axis(0 if padding == "valid" else padding, dimensions, 0)]
+        rows, columns = ((total // 2, total - total // 2) for total in totals)
+        window = Window(size, stride, (rows, columns), dilation)
+        return cls(dimensions, window, arguments.get("groups", 1))
 
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """The layer in PyTorch."""
-        if not self.dimensions:
+        """The layer in PyTorch. As everywhere, dimension 1 holds the channels."""
+        if not self.dimensions and x.dim() == 2:
             return functional.linear(x, weight, bias)
+        if not self.dimensions:
+            return functional.linear(x.movedim(1, -1), weight, bias).movedim(-1, 1)
         used = slice(2 - self.dimensions, 2)
         padding: Any = self.window.padding[used]
         margin: Any = self.margin[used]
@@ -55,8 +77,8 @@ class Geometry:
 
     def operand(self, x: Value) -> Node:
         """The layer's input in the IR."""
-        kind = f"Conv{self.dimensions}d" if self.dimensions else "Linear"
-        supported(x.rank == self.dimensions + 2, f"{kind} on a tensor of {x.rank} dimensions")
+        fits = x.rank == self.dimensions + 2 or not self.dimensions
+        supported(fits, f"Conv{self.dimensions}d on a tensor of {x.rank} dimensions")
         if self.margin == NO_PADDING:
             return x.node
         return pad_by_copying(x.node, self.margin, self.padding_mode)
@@ -69,6 +91,14 @@ class Geometry:
 
     def op(self, filters: Array | Codebook) -> ops.Conv:
         return ops.Conv(filters, self.window, self.groups)
+
+
+def layer_arguments(
+    function: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments of a call of `F.linear` or a convolution, by name."""
+    names = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+    return dict(zip(names, args, strict=False), **kwargs)
 
 
 def per_axis(value: Any, dimensions: int, missing: Any = 1) -> Any:

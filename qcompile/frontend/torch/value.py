@@ -1,59 +1,136 @@
-"""A tensor on its way into the IR."""
+"""A tensor on its way into the IR, and the registry of converters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from math import prod
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from qcompile.errors import QCompileError
+from qcompile.frontend.decompositions.movement import select
 from qcompile.ir import Array, Node, Op, ops
-from qcompile.ir.types import channels_last_shape
+from qcompile.ir.types import channels_last_shape, to_channels_last
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
 class Value:
-    """An IR node, and the shape that one sample of it has in PyTorch."""
+    """An IR node, and the shape that one sample of it has in PyTorch.
 
-    node: Node
+    A permutation moves nothing: it only changes `order`. The elements move if something asks for
+    `node`, and not at all if a later permutation brings the axes back.
+    """
+
+    stored: Node
     shape: tuple[int, ...]
+    order: tuple[int, ...] = ()
+    """For each axis of `shape`, the axis of `stored` that it is. Empty if they are the same."""
+
+    @cached_property
+    def node(self) -> Node:
+        """The tensor with PyTorch's dimension 1 as its channels."""
+        if not self.order:
+            return self.stored
+        numbers = np.arange(prod(self.shape)).reshape(self.stored_shape).transpose(self.order)
+        return gather(self.unpermuted, numbers[None])
 
     @property
     def rank(self) -> int:
         """As PyTorch counts it, with the batch."""
         return len(self.shape) + 1
 
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in np.argsort(self.order)) or self.shape
+
+    @property
+    def unpermuted(self) -> "Value":
+        return Value(self.stored, self.stored_shape)
+
+    def permuted(self, dims: Sequence[int]) -> "Value":
+        """As `Tensor.permute`. The batch stays first."""
+        batch, *axes = (dim % self.rank - 1 for dim in dims)
+        supported(batch == -1, "moving the batch out of the first dimension")
+        order = tuple(self.order[axis] if self.order else axis for axis in axes)
+        shape = tuple(self.shape[axis] for axis in axes)
+        return Value(self.stored, shape, () if list(order) == sorted(order) else order)
+
+    def moved(self, source: int, destination: int) -> "Value":
+        """As `Tensor.movedim`."""
+        dims = list(range(self.rank))
+        dims.insert(destination % self.rank, dims.pop(source))
+        return self.permuted(dims)
+
+    def like(self, other: "Value") -> "Value":
+        """Permuted as `other` is; for a result that was computed from `other.unpermuted`."""
+        return self.permuted([0, *(axis + 1 for axis in other.order)]) if other.order else self
+
+    def with_channels_at(self, dim: int, function: Callable[["Value"], Node]) -> "Value":
+        """For a `function` of each pixel's channels, which may change how many there are."""
+        x = self.moved(dim, 1)
+        source = x.unpermuted if x.order[:1] == (0,) else Value(x.node, x.shape)
+        node = function(source)
+        result = Value(node, (node.type.channels, *source.shape[1:]))
+        return (result.like(x) if x.order[:1] == (0,) else result).moved(1, dim)
+
     def then(self, *steps: Op) -> "Value":
         """The result of ops that keep the shape."""
-        node = self.node
+        anywhere = all(map(_treats_all_elements_alike, steps))
+        node = self.stored if anywhere else self.node
         for step in steps:
             node = step(node)
-        return Value(node, self.shape)
+        return Value(node, self.shape, self.order if anywhere else ())
 
     def reshaped(self, shape: tuple[int, ...]) -> "Value":
+        if self.order and shape == self.shape:
+            return self
+        if self.order and self.order[-1] == 0 and shape[-1:] == self.shape[-1:]:
+            # Pixels become tokens, or tokens pixels, and the channels stay where they are.
+            return self.moved(-1, 1).reshaped((shape[-1], *shape[:-1])).moved(1, -1)
         wanted = channels_last_shape(shape)
         same = wanted == self.node.type.shape
         return Value(self.node if same else ops.Reshape(wanted)(self.node), shape)
 
     def ir_axis(self, dim: int) -> int:
-        """The IR's axis for a PyTorch dimension."""
-        supported(dim % self.rank != 0, "working across the batch")
-        supported(self.rank <= 4, "a tensor of more than four dimensions")
-        return 2 if dim % self.rank == 1 else dim % self.rank - self.rank + 2
+        """The axis of `node` for a PyTorch dimension."""
+        dim %= self.rank
+        supported(dim != 0, "working across the batch")
+        supported(self.rank <= 4 or dim in (1, self.rank - 1), "an inner axis of over four")
+        return 2 if dim == 1 else dim - self.rank + 2
 
 
-CONVERTERS: dict[str | type, Callable[..., Any]] = {}
-"""By op name or module class. Each takes PyTorch's arguments, after the module if there is one.
+def _treats_all_elements_alike(op: Op) -> bool:
+    arrays = [value for value in vars(op).values() if isinstance(value, np.ndarray)]
+    return isinstance(op, ops.Elementwise) and all(len(array) == 1 for array in arrays)
 
-It returns a `Value`, or a node that is shaped as PyTorch's result.
+
+def gather(x: Value, numbers: Array) -> Node:
+    """The elements of `x` whose numbers, in PyTorch's order, a batch of one lists."""
+    height, width, channels = x.node.type.shape
+    wanted = to_channels_last(numbers)[0]
+    channel, row, column = np.unravel_index(wanted, (channels, height, width))
+    picks = row[:, 0, 0], column[0, :, 0], channel[0, 0]
+    if all((a == b).all() for a, b in zip((row, column, channel), np.ix_(*picks), strict=True)):
+        return select(x.node, *picks)
+    flat = ops.Take(numbers.ravel().astype(np.int32))(x.reshaped((prod(x.shape),)).node)
+    return Value(flat, (numbers.size,)).reshaped(numbers.shape[1:]).node
+
+
+CONVERTERS: dict[str, Callable[..., Any]] = {}
+"""By the name of a function or method. Each takes PyTorch's arguments, with a `Value` for each
+tensor that depends on the input.
+
+It returns a `Value`, or a node whose elements are in the order of PyTorch's result, or a list.
 """
 
 
-def converts(*keys: str | type) -> Callable[[F], F]:
+def converts(*names: str) -> Callable[[F], F]:
     def register(converter: F) -> F:
-        CONVERTERS.update(dict.fromkeys(keys, converter))
+        CONVERTERS.update(dict.fromkeys(names, converter))
         return converter
 
     return register

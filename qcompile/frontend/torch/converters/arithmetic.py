@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qcompile.frontend.torch.value import Value, converts, supported, to_array
 from qcompile.ir import Array, Node, Op, ops
@@ -53,11 +53,6 @@ def absolute(input: Value) -> Value:
 @converts("prelu")
 def prelu(input: Value, weight: Tensor) -> Value:
     return input.then(ops.Leaky(to_array(weight)))
-
-
-@converts(nn.PReLU)
-def prelu_module(module: nn.PReLU, input: Value) -> Value:
-    return prelu(input, module.weight)
 
 
 @converts("sigmoid")
@@ -114,6 +109,11 @@ def subtract(input: Operand, other: Operand, alpha: float = 1) -> Node:
     return add(input, other, -alpha)
 
 
+@converts("rsub")
+def subtract_from(input: Operand, other: Operand) -> Node:
+    return subtract(other, input)
+
+
 @converts("mul", "multiply")
 def multiply(input: Operand, other: Operand) -> Node:
     return _combine(ops.Multiply(), input, other)
@@ -144,5 +144,6 @@ def _combine(op: Op, a: Operand, b: Operand) -> Node:
 def _aligned(constant: Tensor, rank: int) -> Array:
     """A constant as [height, width, channels], broadcast as it is against `rank` dimensions."""
     values = to_array(constant).reshape((1,) * (rank - constant.dim()) + constant.shape)
-    supported(values.ndim == rank and len(values) == 1, "a constant that differs between samples")
-    return to_channels_last(values)[0]
+    alike = values.ndim == rank and (values == values[:1]).all()
+    supported(alike, "a constant that differs between samples")
+    return to_channels_last(values[:1])[0]

@@ -1,43 +1,36 @@
-"""Layers with weights or statistics, and those that do nothing in eval mode."""
+"""Layers."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
+from torch import Tensor
 
-from qcompile.frontend.torch.geometry import Geometry
-from qcompile.frontend.torch.hoisting import ModeFollower, layer_arguments, layer_from_call
-from qcompile.frontend.torch.network import WEIGHTED
+from qcompile.errors import QCompileError
+from qcompile.frontend.torch.geometry import Geometry, layer_arguments
+from qcompile.frontend.torch.network import LAYER_FUNCTIONS
 from qcompile.frontend.torch.value import Value, converts, supported, to_array
 from qcompile.ir import Node, ops
 
 
-@converts(*WEIGHTED)
-def float_layer(layer: Any, input: Value) -> Node:
-    geometry = Geometry.of(layer)
-    conv = geometry.op(geometry.filters(to_array(layer.weight)))(geometry.operand(input))
-    return conv if layer.bias is None else ops.Affine(shift=to_array(layer.bias))(conv)
-
-
-def functional_layer(name: str, *args: Any, **kwargs: Any) -> Node:
-    arguments = layer_arguments(args, kwargs)
-    x = arguments.pop("input")
+def weighted_layer(function: str, *args: Any, **kwargs: Any) -> Value | Node:
+    arguments = layer_arguments(function, args, kwargs)
+    x, bias = arguments.pop("input"), arguments.get("bias")
     fixed = not any(isinstance(value, Value) for value in arguments.values())
     supported(fixed, "a layer whose weights depend on the input")
-    return float_layer(layer_from_call(name, arguments), x)
+    if not np.isfinite(weight := to_array(arguments["weight"])).all():
+        raise QCompileError("its weights are not finite")
+    geometry = Geometry.of_call(function, arguments)
+
+    def apply(operand: Value) -> Node:
+        conv = geometry.op(geometry.filters(weight))(geometry.operand(operand))
+        return conv if bias is None else ops.Affine(shift=to_array(bias))(conv)
+
+    return apply(x) if geometry.dimensions else x.with_channels_at(-1, apply)
 
 
-for _name in ("conv1d", "conv2d", "linear"):
-    converts(_name)(partial(functional_layer, _name))
-
-
-@converts(_BatchNorm)
-def batch_norm_module(norm: _BatchNorm, input: Value) -> Value:
-    statistics = norm.running_mean, norm.running_var
-    return batch_norm(input, *statistics, norm.weight, norm.bias, eps=norm.eps)
+for _name in LAYER_FUNCTIONS:
+    converts(_name)(partial(weighted_layer, _name))
 
 
 @converts("batch_norm")
@@ -64,18 +57,11 @@ def batch_norm(
     )
 
 
-@converts(_DropoutNd)
-def dropout_module(module: nn.Module, input: Value) -> Value:
-    return input
-
-
-@converts(ModeFollower)
-def mode_follower(module: ModeFollower, input: Value) -> Value:
-    supported("dropout" in module.function.__name__, module.function.__name__)
-    return input
-
-
-@converts("dropout", "dropout1d", "dropout2d")
-def dropout(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
-    supported(not training or p == 0, "dropout that stays on in eval mode")
+@converts(
+    "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"
+)
+def dropout(
+    input: Value, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True
+) -> Value:
+    supported(not (training and train) or p == 0, "dropout that stays on in eval mode")
     return input

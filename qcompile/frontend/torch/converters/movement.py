@@ -1,45 +1,36 @@
 """Reshaping, indexing, joining and padding."""
 
-from collections.abc import Callable, Sequence
-from math import prod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from qcompile.errors import QCompileError
+from qcompile.frontend.decompositions.movement import select
 from qcompile.frontend.torch.geometry import pad_by_copying, paired_padding
-from qcompile.frontend.torch.value import Value, converts, supported
-from qcompile.ir import Array, Node, ops
-from qcompile.ir.types import to_channels_last
+from qcompile.frontend.torch.value import Value, converts, gather, supported
+from qcompile.ir import Node, ops
 
-REARRANGEMENTS = {
-    "channel_shuffle",
-    "chunk",
-    "expand",
-    "expand_as",
-    "flip",
-    "getitem",
-    "index_select",
-    "narrow",
-    "permute",
-    "pixel_shuffle",
-    "pixel_unshuffle",
-    "repeat",
-    "repeat_interleave",
-    "roll",
-    "split",
-    "transpose",
-    "unbind",
-}
-"""Ops that only pick and reorder elements; `rearrange` converts them all."""
+__all__ = ["gather"]
+
+CASTS = ("float", "to", "type", "type_as", "cpu", "cuda")
 
 
-@converts("flatten", "unflatten", "reshape", "reshape_as", "view_as", "squeeze", "unsqueeze")
-@converts("contiguous", "clone", "detach", "float", "to", "type_as")
-def keep_order(input: Value, *args: Any, **kwargs: Any) -> Node:
-    """The elements stay in order; the freezer gives the node its new shape."""
-    return input.node
+@converts("contiguous", "clone", "detach", "data", "requires_grad", "positive", "pos")
+def identity(input: Value, *args: Any, **kwargs: Any) -> Value:
+    return input
+
+
+@converts(*CASTS)
+def cast(input: Value, source: torch.dtype, target: torch.dtype) -> Value:
+    supported(source == target, f"a {target} tensor")
+    return input
+
+
+@converts("setitem")
+def assign(input: Any, index: Any, value: Any) -> Value:
+    raise QCompileError("assigning to part of a tensor is not supported; use torch.cat")
 
 
 @converts("cat", "concat", "concatenate")
@@ -63,40 +54,6 @@ def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: Any = N
         np.arange(max(-before, 0), length + min(after, 0))
         for length, (before, after) in zip(input.node.type.shape, amounts, strict=True)
     ]
-    cropped = _select(input.node, *kept)
+    cropped = select(input.node, *kept)
     added = tuple((max(before, 0), max(after, 0)) for before, after in amounts)
     return ops.Pad(added, float(value or 0))(cropped) if any(map(any, added)) else cropped
-
-
-def rearrange(x: Value, batch: int, run: Callable[[Tensor], Any]) -> Value | list[Value]:
-    """Convert an op by running it on the elements' own numbers, and reading where they went."""
-    size = prod(x.shape)
-    moved = run(torch.arange(batch * size).view(batch, *x.shape))
-
-    def convert(numbers: Tensor) -> Value:
-        within = len(numbers) == batch and all(
-            torch.equal(numbers[sample], numbers[0] + sample * size) for sample in range(batch)
-        )
-        supported(within and numbers[0].max() < size, "mixing or picking samples of the batch")
-        return Value(gather(x, numbers[:1].numpy()), tuple(numbers.shape[1:]))
-
-    return convert(moved) if isinstance(moved, Tensor) else [convert(part) for part in moved]
-
-
-def gather(x: Value, numbers: Array) -> Node:
-    """The elements of `x` whose numbers, in PyTorch's order, a batch of one lists."""
-    height, width, channels = x.node.type.shape
-    wanted = to_channels_last(numbers)[0]
-    channel, row, column = np.unravel_index(wanted, (channels, height, width))
-    picks = row[:, 0, 0], column[0, :, 0], channel[0, 0]
-    if all((a == b).all() for a, b in zip((row, column, channel), np.ix_(*picks), strict=True)):
-        return _select(x.node, *picks)
-    flat = ops.Take(numbers.ravel().astype(np.int32))(x.reshaped((prod(x.shape),)).node)
-    return Value(flat, (numbers.size,)).reshaped(numbers.shape[1:]).node
-
-
-def _select(x: Node, rows: Array, columns: Array, channels: Array) -> Node:
-    height, width, depth = x.type.shape
-    if not (np.array_equal(rows, range(height)) and np.array_equal(columns, range(width))):
-        x = ops.Resize(tuple(rows.tolist()), tuple(columns.tolist()))(x)
-    return x if np.array_equal(channels, range(depth)) else ops.Take(channels.astype(np.int32))(x)

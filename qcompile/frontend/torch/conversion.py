@@ -1,0 +1,150 @@
+"""Converts one call, whose tensors that depend on the input are `Value`s, into the IR."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qcompile import ir
+from qcompile.errors import QCompileError, describe
+from qcompile.frontend.torch import converters
+from qcompile.frontend.torch.nested import leaves, map_leaves, tensors_in
+from qcompile.frontend.torch.network import LAYER_FUNCTIONS
+from qcompile.frontend.torch.rearranging import REARRANGEMENTS, Mixed, numbered, rearrange
+from qcompile.frontend.torch.value import CONVERTERS, Value, supported
+from qcompile.frontend.torch.watcher import Call
+from qcompile.ir.graph import ancestors
+
+BATCH = 2
+"""The batch on which a network is converted: more than one, so that mixing samples shows."""
+
+_NUMBERS = (
+    torch.float32,
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.long,
+)
+"""The IR holds each of these as float32."""
+
+
+def op_of(call: Call) -> str:
+    """The name under which the call's converter is registered, in place or not."""
+    return call.name.removesuffix("_")
+
+
+def check_known(call: Call) -> None:
+    if not isinstance(call.target, nn.Module):
+        is_known = op_of(call) in CONVERTERS or op_of(call) in REARRANGEMENTS
+        supported(is_known and _is_torch(call), f"the op {op_of(call)}")
+
+
+def convert(call: Call, args: Any, kwargs: Any, results: list[Tensor], path: str) -> list[Any]:
+    """A `Value` or a `Mixed` for each of the call's `results`."""
+    check_known(call)
+    for result in results:
+        supported(result.dtype in _NUMBERS, f"a {result.dtype} tensor")
+    if call.target is getattr:
+        args = args[:1]
+    if not isinstance(call.target, nn.Module) and op_of(call) in REARRANGEMENTS:
+        return leaves(_rearrange(call, args, kwargs))
+    operands = [x for x in leaves((args, kwargs)) if isinstance(x, Value | Mixed)]
+    if any(isinstance(x, Mixed) for x in operands):
+        return _convert_folded(call, args, kwargs, results, path)
+    shapes = [tuple(result.shape[1:]) for result in results]
+    values = _convert(call, args, kwargs, results, shapes, path)
+    batch_first = all(result.shape[:1] == (BATCH,) for result in results)
+    supported(batch_first, "moving the batch out of the first dimension")
+    return values
+
+
+def _convert(
+    call: Call, args: Any, kwargs: Any, results: list[Tensor], shapes: list[Any], path: str
+) -> list[Value]:
+    if isinstance(call.target, nn.Module):
+        produced = _call_freeze(call.target, args, kwargs)
+    elif op_of(call) in converters.CASTS:
+        produced = converters.cast(args[0], call.tensors[0].dtype, results[0].dtype)
+    else:
+        produced = _call_converter(op_of(call), args, kwargs)
+    operands = [x for x in leaves((args, kwargs)) if isinstance(x, Value)]
+    parts = leaves(produced)
+    if len(parts) != len(results) or not all(isinstance(x, Value | ir.Node) for x in parts):
+        raise QCompileError("its freeze method must return an IR node for each of its outputs")
+    values = [x if isinstance(x, Value) else Value(x, ()) for x in parts]
+    if isinstance(call.target, nn.Module) or op_of(call) in LAYER_FUNCTIONS:
+        values = [with_layer_names(x, operands, path or op_of(call)) for x in values]
+    return [x.reshaped(shape) for x, shape in zip(values, shapes, strict=True)]
+
+
+def _call_converter(name: str, args: Any, kwargs: Any) -> Any:
+    kwargs = {key: value for key, value in kwargs.items() if key != "out"}
+    try:
+        inspect.signature(CONVERTERS[name]).bind(*args, **kwargs)
+    except TypeError as error:
+        raise QCompileError(f"this form of {name} is not supported: {error}") from None
+    try:
+        return CONVERTERS[name](*args, **kwargs)
+    except (TypeError, AttributeError) as error:  # a `Value` where only a constant will do
+        raise QCompileError(f"{name} with these arguments is not supported") from error
+
+
+def _call_freeze(module: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return module.freeze(*args, **kwargs)
+    except QCompileError:
+        raise
+    except Exception as error:
+        raise QCompileError(f"its freeze method fails with {describe(error)}") from error
+
+
+def _rearrange(call: Call, args: Any, kwargs: Any) -> Any:
+    x, *rest = args or [kwargs["input"]]
+    if not call.name.endswith("_as"):  # which only reads its second tensor's shape
+        others = leaves((rest, [value for value in kwargs.values() if value is not x]))
+        is_fixed = not any(isinstance(other, Value | Mixed) for other in others)
+        supported(is_fixed, "indexing by a computed tensor")
+    rest, options = map_leaves(
+        lambda a: a.cpu() if isinstance(a, Tensor) else a,
+        (call.args[1:], {key: value for key, value in call.kwargs.items() if key != "input"}),
+    )
+    function = getattr(Tensor, op_of(call)) if call.name.endswith("_") else call.function
+    return rearrange(op_of(call), x, BATCH, lambda numbers: function(numbers, *rest, **options))
+
+
+def _convert_folded(
+    call: Call, args: Any, kwargs: Any, results: list[Tensor], path: str
+) -> list[Mixed]:
+    """For a tensor such as `x.reshape(-1, channels)`, and an op that counts axes from the last."""
+    is_module = isinstance(call.target, nn.Module)
+    works = is_module or converters.counts_axes_from_the_end(op_of(call), args, kwargs)
+    supported(works, f"{op_of(call)} on a tensor whose first dimension is not the batch")
+
+    def unfold(x: Any) -> Any:
+        supported(not isinstance(x, Value), "mixing or picking samples of the batch")
+        return x.unfolded(BATCH) if isinstance(x, Mixed) else x
+
+    args, kwargs = map_leaves(unfold, (args, kwargs))
+    supported(all(x.dim() and len(x) % BATCH == 0 for x in results), "working across the batch")
+    shapes = [(len(x) // BATCH, *x.shape[1:]) for x in tensors_in(results)]
+    values = _convert(call, args, kwargs, results, shapes, path)
+    return [Mixed(x, numbered(x, BATCH).flatten(0, 1)) for x in values]
+
+
+def _is_torch(call: Call) -> bool:
+    """A user's custom op may share a name with one of PyTorch's."""
+    package = getattr(call.target, "__module__", None) or "torch"
+    return package.partition(".")[0] in ("torch", "_operator", "builtins") and "_ops" not in package
+
+
+def with_layer_names(result: Value, operands: list[Value], path: str) -> Value:
+    """`result`, with `path` on each unnamed convolution that stands between it and `operands`."""
+    renamed = {x.stored: x.stored for x in operands}
+    for node in ancestors([result.stored], known=renamed.copy()):
+        name = node.name or (path if isinstance(node.op, ir.ops.Conv) else "")
+        inputs = tuple(renamed[source] for source in node.inputs)
+        renamed[node] = node.on(*inputs) if name == node.name else node.op(*inputs, name=name)
+    return Value(renamed[result.stored], result.shape, result.order)

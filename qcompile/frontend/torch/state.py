@@ -1,0 +1,116 @@
+"""Copying a model, and running one without leaving a mark on it."""
+
+import copy
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from qcompile.errors import QCompileError, describe
+from qcompile.frontend.torch.nested import tensors_in
+
+
+def copy_model(model: nn.Module) -> nn.Module:
+    """A deep copy, with what `deepcopy` refuses or drops: computed tensors, and tensors' hooks."""
+    memo: dict[int, Any] = {}
+    copy_computed_tensors(model.modules(), memo)
+    try:
+        duplicate = copy.deepcopy(model, memo)
+        for ours, theirs in zip(duplicate.parameters(), model.parameters(), strict=True):
+            vars(ours).update(copy.deepcopy(vars(theirs), memo))
+            _copy_gradient_hooks(theirs, ours)
+    except Exception as error:
+        raise QCompileError(f"the model cannot be copied: {describe(error)}") from error
+    return duplicate
+
+
+def copy_computed_tensors(modules: Iterable[nn.Module], memo: dict[int, Any]) -> None:
+    """Give `deepcopy` the values of those attributes that have a history, which it cannot copy."""
+    held = (tensor for module in modules for tensor in tensors_in(vars(module)))
+    memo.update({id(x): x.detach().clone() for x in held if not x.is_leaf})
+
+
+def _copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    if not source.requires_grad or isinstance(source, nn.UninitializedParameter):
+        return
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+class _SavedTensor(NamedTuple):
+    tensor: Tensor
+    memory: Tensor  # what `.data` was, in case it is assigned to
+    values: Tensor
+    requires_grad: bool
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of(cls, x: Tensor) -> "_SavedTensor":
+        return cls(x, x.data, x.detach().clone(), x.requires_grad, dict(vars(x)))
+
+    def restore(self) -> None:
+        if not self.tensor.is_set_to(self.memory):
+            self.tensor.data = self.memory
+        if not torch.equal(self.memory, self.values):
+            self.memory.copy_(self.values)
+        if self.tensor.requires_grad != self.requires_grad:
+            self.tensor.requires_grad_(self.requires_grad)
+        _refill(vars(self.tensor), self.attributes)
+
+
+class _Snapshot:
+    """The attributes, parameters and buffers that some modules have now."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._attributes = {module: dict(vars(module)) for module in modules}
+        values = [value for held in self._attributes.values() for value in held.values()]
+        # These include each module's tables of parameters, buffers, children and hooks.
+        self._containers = [(x, copy.copy(x)) for x in values if isinstance(x, dict | list | set)]
+        tensors = tensors_in([value for value in values if not isinstance(value, dict) or value])
+        tensors += [inner for x in tensors for inner in tensors_in(vars(x))]
+        self._tensors = {id(x): _SavedTensor.of(x) for x in tensors if x.layout == torch.strided}
+
+    def restore(self) -> None:
+        for module, attributes in self._attributes.items():
+            _refill(vars(module), attributes)
+        for container, contents in self._containers:
+            if container or contents:
+                _refill(container, contents)
+        for saved in self._tensors.values():
+            saved.restore()
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+@contextmanager
+def preserved(modules: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
+    """Afterwards the modules and the random number generators are as they were before."""
+    snapshot = _Snapshot(modules)
+    try:
+        with same_random_numbers(device):
+            yield
+    finally:
+        snapshot.restore()
+
+
+@contextmanager
+def same_random_numbers(device: torch.device) -> Iterator[None]:
+    """What is drawn in here, from PyTorch, NumPy or Python, will be drawn again afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    has_generator = device.type in ("cuda", "mps", "xpu")
+    devices, kind = ([device], device.type) if has_generator else ([], "cpu")
+    try:
+        with torch.random.fork_rng(devices, device_type=kind):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

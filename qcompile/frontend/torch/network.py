@@ -66,6 +66,11 @@ class Network(fx.GraphModule):
         named = (node.target for node in self.graph.nodes if node.op in ("get_attr", "call_module"))
         return not {SOURCE_MODEL, *lineage(key)}.isdisjoint(named)
 
+    @property
+    def runs_python(self) -> bool:
+        """True if its graph calls code of the user's, which may expect contiguous tensors."""
+        return self.meta["runs_python"]
+
     def idle_parameters(self) -> set[nn.Parameter]:
         """Those of the model that its forward never reads."""
         named = dict(self.named_parameters(remove_duplicate=False))

@@ -19,6 +19,7 @@ from qcompile.frontend.torch.merging import ModeMerger, follow_device, merge_bat
 from qcompile.frontend.torch.network import (
     LAYER_FUNCTIONS,
     Network,
+    called_module,
     freezes_itself,
     is_standard,
     lineage,
@@ -122,6 +123,10 @@ class _Tracer:
         net = Network.around(self.model, _renamed(graph), self.constants.by_name)
         net.meta["input_shapes"], net.meta["parameter_order"] = self.shapes, self.order
         net.meta["metadata"] = dict(getattr(self.model, "graph_metadata", {}))
+        net.meta["runs_python"] = any(
+            "layers" in node.meta and not is_standard(called_module(node))
+            for node in net.graph.nodes
+        )
         net.meta["obstacles"] = {path: tuple(why) for path, why in self.obstacles.items()}
         return net
 

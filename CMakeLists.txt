@@ -12,9 +12,8 @@ if(QCOMPILE_SANITIZE)
   add_link_options(-fsanitize=${QCOMPILE_SANITIZE})
 endif()
 
-add_library(qcompile_runtime STATIC
-  runtime/src/boxes.c runtime/src/cpu.c runtime/src/error.c runtime/src/instance.c
-  runtime/src/model.c runtime/src/pool.c runtime/src/unpack.c)
+file(GLOB sources CONFIGURE_DEPENDS runtime/src/*.c)
+add_library(qcompile_runtime STATIC ${sources} runtime/ports/linux.c)
 target_include_directories(qcompile_runtime PUBLIC runtime/include runtime/src)
 target_link_libraries(qcompile_runtime PUBLIC Threads::Threads)
 
@@ -23,14 +22,14 @@ target_link_libraries(test_model PUBLIC qcompile_runtime)
 
 add_executable(runtime_test tests/runtime/runtime_test.c)
 target_link_libraries(runtime_test PRIVATE test_model)
-target_link_options(runtime_test PRIVATE LINKER:--wrap=malloc,--wrap=calloc)
+target_link_options(runtime_test PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap)
 
-add_executable(run runtime/src/run.c)
+add_executable(run runtime/tools/run.c)
 target_compile_definitions(run PRIVATE QC_MODEL=test_model)
 target_link_libraries(run PRIVATE test_model)
 
 enable_testing()
-foreach(case describes computes pads unpacks refuses allocates_once instances sleeps)
+foreach(case describes computes pads expands refuses allocates_once borrows_memory instances sleeps)
   add_test(NAME ${case} COMMAND runtime_test ${case})
 endforeach()
 if(NOT QCOMPILE_SANITIZE STREQUAL "thread")  # which cannot follow threads across a fork

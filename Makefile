@@ -25,7 +25,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-bench
-	$(BIN)/python benchmarks/speed.py $(if $(LARQ),--larq $(LARQ))
+	$(BIN)/python benchmarks/speed.py $(if $(LARQ),--larq $(LARQ)) $(OPTIONS)
 	$(BIN)/python benchmarks/tables.py
 
 .venv/installed: pyproject.toml constraints.txt

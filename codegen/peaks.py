@@ -10,10 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from qcompile import ir
-from qcompile.codegen.linker import Toolchain
-from qcompile.codegen.microkernels import MICROKERNELS, Microkernel
-from qcompile.codegen.operands import Port
-from qcompile.codegen.program import compile_functions
+from qcompile.codegen.emit.linker import Toolchain
+from qcompile.codegen.emit.llvm import compile_functions
+from qcompile.codegen.microkernels import Microkernel
+from qcompile.codegen.microkernels.choice import applicable_kernels
+from qcompile.codegen.microkernels.direct import Direct
+from qcompile.codegen.microkernels.popcounts import PopcountKernel
+from qcompile.codegen.storage.operands import Port
 from qcompile.codegen.targets import Target
 from qcompile.codegen.tir import Builder, Expr, lanes_of
 from qcompile.ir import ops
@@ -49,17 +52,43 @@ def _plainest_kernels(target: Target) -> dict[str, Microkernel]:
         ops.Conv(weights)(ops.Decode()(codes)),
         ops.BitConv(weights)(ops.Pack()(codes)),
     )
-    kernels = [kind(layer, target) for layer in layers for kind in MICROKERNELS]
-    usable = [kernel for kernel in kernels if kernel.sums_per_cell == 1 and kernel.applies()]
-    return {kernel.kind: kernel for kernel in sorted(usable, key=Microkernel.cost, reverse=True)}
+    kernels = [kernel for layer in layers for kernel in applicable_kernels(layer, target.isa)]
+    # Those that come later take the place of earlier ones of their kind.
+    return {
+        kernel.arithmetic: kernel
+        for kernel in sorted(filter(_is_plain, kernels), key=_cycles_per_channel, reverse=True)
+    }
+
+
+def _is_plain(kernel: Microkernel) -> bool:
+    if type(kernel) is Direct:
+        return not kernel.instruction.narrow_dtype and kernel.instruction.parts_per_slice == 1
+    return isinstance(kernel, PopcountKernel) and kernel.inner_loop.registers_per_sum == 1
+
+
+def _cycles_per_channel(kernel: Microkernel) -> float:
+    return kernel.inner_loop.least_cycles(kernel.isa, 1) / kernel.width
 
 
 def _register_loop(kernel: Microkernel) -> tuple[Expr, int]:
     """A function that sums into as many registers as there are, and its MACs in each step."""
     k, port = Builder(), Port("inputs", 0)
-    rows, columns = (4, 5) if kernel.target.registers > 16 else (2, 5)
-    columns //= kernel.pieces
-    types = kernel.register_types
+    rows, columns = (4, 5) if kernel.isa.registers > 16 else (2, 5)
+    registers = kernel.inner_loop.registers_per_block
+    columns //= registers
+    if isinstance(kernel, PopcountKernel):
+        lanes = registers * kernel.isa.vector_bits // (8 * np.dtype(kernel.register_dtype).itemsize)
+        types = [(kernel.register_dtype, lanes)] * 3
+        multiply_add, depth = kernel.multiply_add, kernel.lane_bits
+    else:
+        assert isinstance(kernel, Direct)
+        instruction = kernel.instruction
+        multiply_add, depth = instruction.multiply_add, instruction.inputs_per_lane
+        types = [
+            (dtype, kernel.width * depth)
+            for dtype in (instruction.input_dtype, instruction.weight_dtype)
+        ]
+        types.append((instruction.sum_dtype, kernel.width))
 
     def load(side: int, index: Expr) -> Expr:
         dtype, lanes = types[side]
@@ -71,7 +100,7 @@ def _register_loop(kernel: Microkernel) -> tuple[Expr, int]:
         for column, totals in enumerate(sums):
             x = load(0, (step & 7) * columns + column)  # a new one, or the work would be hoisted
             for total, weight in zip(totals, weights, strict=True):
-                total.value = kernel.multiply_add(total.value, x, weight)
+                total.value = multiply_add(total.value, x, weight)
     for index, total in enumerate(total for totals in sums for total in totals):
         k.memory(port, types[2][0]).store(index * lanes_of(total.value), total.value)
-    return k.finish(), rows * columns * kernel.width * kernel.unit
+    return k.finish(), rows * columns * kernel.width * depth

@@ -1,36 +1,36 @@
 """A lowered graph as kernels and the memory that they work on."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import tvm
 import tvm_ffi
-from tvm import tirx
 
 from qcompile.codegen.interface import Interface
-from qcompile.codegen.kernels import write_kernel
-from qcompile.codegen.kernels.pixelwise import ingest_pixels
-from qcompile.codegen.kernels.tiling import Tiling, candidates, visits_once
-from qcompile.codegen.layout import round_up
-from qcompile.codegen.memory import ALIGNMENT, plan_arena, write_in_place
-from qcompile.codegen.operands import Buffer, Operand, Scratch
-from qcompile.codegen.steps import Step, plan_steps
+from qcompile.codegen.kernels.ports import ingest_pixels
+from qcompile.codegen.kernels.writing import write_kernel
+from qcompile.codegen.microkernels import Choice
+from qcompile.codegen.plan.memory import ALIGNMENT, plan_arena, write_in_place
+from qcompile.codegen.plan.steps import Step
+from qcompile.codegen.planning import Preferences, estimated_cycles, plan_steps, schedule_steps
+from qcompile.codegen.schedules.standard import streams_weights
+from qcompile.codegen.storage.operands import Buffer, Operand, Scratch, Weights
 from qcompile.codegen.targets import Target
 from qcompile.codegen.tir import Builder
+from qcompile.common.integers import round_up
 from qcompile.errors import QCompileError
 from qcompile.ir import Graph
 
-WORK_PER_THREAD = 8_000
-"""Vector instructions, a microsecond or two: less is done before another thread could start."""
+CYCLES_PER_THREAD = 4_000
+"""A microsecond or two: less work is done before another thread could start."""
 MOST_BYTES = 2**31 - 1
 """Kernels index with 32 bits."""
-BYTES_PER_INSTRUCTION, MOST_SAMPLES_AT_ONCE = 0.5, 8
+MOST_SAMPLES_AT_ONCE = 8
+LEAST_FETCHING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Call:
-    """One step's use of a kernel."""
+    """One use of a kernel."""
 
     step: Step
     function: int  # steps of the same shape share one
@@ -44,9 +44,8 @@ class Call:
         offsets: dict[Operand, int] = {}
         size = 0
         for operand in self.operands:
-            if isinstance(operand, Scratch) or (
-                isinstance(operand, Buffer) and operand.layout.ring
-            ):
+            is_ring = isinstance(operand, Buffer) and operand.layout.ring
+            if isinstance(operand, Buffer | Scratch) and (is_ring or isinstance(operand, Scratch)):
                 offsets[operand] = size
                 nbytes = (operand.layout if isinstance(operand, Buffer) else operand).nbytes
                 size += round_up(nbytes, ALIGNMENT)
@@ -54,9 +53,8 @@ class Call:
 
     @property
     def most_threads(self) -> int:
-        kernel = self.step.microkernel
-        work = kernel.cost() if kernel else 8 * self.step.head.type.pixels * self.step.blocks
-        return max(1, min(self.tasks, int(work // WORK_PER_THREAD)))
+        cycles = sum(map(estimated_cycles, self.step.chain))
+        return max(1, min(self.tasks, int(cycles // CYCLES_PER_THREAD)))
 
 
 @dataclass(frozen=True)
@@ -66,6 +64,7 @@ class Program:
     interface: Interface
     calls: list[Call]
     pixel_call: Call | None  # what replaces the first call when the input is an image's bytes
+    setups: dict[Weights, Call]  # for the weights that are made at load
     functions: list[Any]
     offsets: dict[Buffer, int]
     arena_bytes: int
@@ -77,10 +76,13 @@ class Program:
 
     @property
     def samples_at_once(self) -> int:
-        """More than one where fetching the weights would take as long as using them."""
-        kernels = [call.step.microkernel for call in self.calls if call.step.microkernel]
-        streamed = sum(k.weights.unpacked_bytes for k in kernels if k.streams_weights)
-        if streamed < BYTES_PER_INSTRUCTION * sum(kernel.cost() for kernel in kernels):
+        """More than one where fetching the weights takes a good share of the time."""
+        choices = _choices([call.step for call in self.calls])
+        streamed = sum(
+            c.weight_bytes for c in choices if streams_weights(c) and not c.kernel.input_stage
+        )
+        fetching = streamed / self.target.isa.core.far_bytes_per_cycle
+        if fetching <= LEAST_FETCHING_SHARE * sum(choice.cycles for choice in choices):
             return 1
         return max(1, min(MOST_SAMPLES_AT_ONCE, streamed // self.arena_bytes))
 
@@ -88,37 +90,47 @@ class Program:
 def plan_program(
     graph: Graph,
     target: Target,
-    tuned: Callable[[Step], Tiling | None] = lambda step: None,
+    preferences: Preferences | None = None,
     interface: Interface | None = None,
 ) -> Program:
-    interface = interface or Interface()
-    steps = plan_steps(graph, target)
-    tilings = {step: tuned(step) or candidates(step)[0] for step in steps if step.microkernel}
-    write_in_place(steps, [step for step in tilings if visits_once(step, tilings[step])])
+    preferences, interface = preferences or Preferences(), interface or Interface()
+    steps = plan_steps(graph, target, preferences.tunings)
+    write_in_place(steps)
     offsets, arena_bytes = plan_arena(steps)
-    kernels = [step.microkernel for step in steps if step.microkernel]
-    needed = arena_bytes + sum(kernel.weights.unpacked_bytes for kernel in kernels)
+    needed = arena_bytes + sum(choice.weight_bytes for choice in _choices(steps))
     if needed > MOST_BYTES:
         raise QCompileError(f"the model needs {needed / 2**30:.1f} GiB of memory; the limit is 2")
-    functions = _Distinct()
+    schedule_steps(steps, preferences)
+    functions = _DistinctFunctions()
 
     def call(step: Step, k: Builder) -> Call:
         function = functions.number(k.finish())
         return Call(step, function, tuple(k.pointers), k.task_count, k.tasks_per_turn)
 
-    calls, pixel_call = [call(step, write_kernel(step, tilings.get(step))) for step in steps], None
+    calls, pixel_call, setups = [call(step, write_kernel(step)) for step in steps], None, {}
     if (values := interface.pixel_values) is not None and steps[0].head is graph.inputs[0]:
         ingest_pixels(k := Builder(), steps[0], values)
         pixel_call = call(steps[0], k)
-    return Program(graph, target, interface, calls, pixel_call, functions.all, offsets, arena_bytes)
+    for link in (link for step in steps for link in step.chain):
+        if link.choice and link.choice.kernel.weights.made_bytes is not None:
+            link.choice.kernel.make_weights(k := Builder())
+            setups[link.choice.kernel.weights] = call(link, k)
+    return Program(
+        graph, target, interface, calls, pixel_call, setups, functions.all, offsets, arena_bytes
+    )
 
 
-class _Distinct:
+def _choices(steps: list[Step]) -> list[Choice]:
+    return [link.choice for step in steps for link in step.chain if link.choice]
+
+
+class _DistinctFunctions:
     def __init__(self) -> None:
         self.all: list[Any] = []
         self._by_hash: dict[int, list[int]] = {}
 
     def number(self, function: Any) -> int:
+        """Its place in `all`, to which it is added unless an equal one is there."""
         similar = self._by_hash.setdefault(tvm_ffi.structural_hash(function), [])
         for number in similar:
             if tvm_ffi.structural_equal(self.all[number], function):
@@ -126,11 +138,3 @@ class _Distinct:
         similar.append(len(self.all))
         self.all.append(function)
         return similar[-1]
-
-
-def compile_functions(functions: Sequence[Any], names: Sequence[str], target: Target) -> Any:
-    """A TVM module of plain C functions, which need nothing of TVM's runtime."""
-    llvm = tvm.target.Target(target.llvm)
-    named = {n: f.with_attr("global_symbol", n) for n, f in zip(names, functions, strict=True)}
-    lower = tvm.transform.Sequential([tirx.transform.BindTarget(llvm), tirx.transform.UnrollLoop()])
-    return tvm.get_global_func("target.build.llvm")(lower(tvm.IRModule(named)), llvm)

@@ -1,17 +1,13 @@
-"""A small builder for TVM's tensor IR.
+"""A small builder for TVM's tensor IR, in which the insides of kernels are written."""
 
-Kernels are written as explicit loops over explicit vectors. TVM's schedule primitives cannot
-express an overlapping last tile, byte accumulators or a packing epilogue; its IR can.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
 from tvm import ir, tirx
 
-from qcompile.codegen.operands import Operand, Table
+from qcompile.codegen.storage.operands import Operand, Table
 from qcompile.ir import Array
 
 Expr: TypeAlias = Any
@@ -83,6 +79,18 @@ def multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
     return intrinsic("fmuladd", str(a.ty), a, b, c)
 
 
+def wrapping_add(a: Expr, b: Expr) -> Expr:
+    """A sum of int32 lanes that may overflow. With signed types, LLVM would assume it cannot."""
+    return reinterpret(reinterpret(a, "uint32") + reinterpret(b, "uint32"), "int32")
+
+
+def tile_start(index: Expr, size: int, total: int) -> Expr:
+    """Where a tile starts. The last one overlaps its neighbour, and so never runs past the end."""
+    if size == total:
+        return 0
+    return minimum(index * size, total - size) if total % size else index * size
+
+
 def popcount(x: Expr) -> Expr:
     return intrinsic("ctpop", str(x.ty), x)
 
@@ -98,33 +106,41 @@ def interleave(parts: Sequence[Expr]) -> Expr:
     return tirx.Shuffle(list(parts), order.ravel().tolist())
 
 
+def shuffle(vectors: Sequence[Expr], lanes: Iterable[int]) -> Expr:
+    """The listed lanes, counted through all the vectors."""
+    return tirx.Shuffle(list(vectors), [int(lane) for lane in lanes])
+
+
 def take(vector: Expr, first: int, lanes: int) -> Expr:
-    return tirx.Shuffle([vector], list(range(first, first + lanes)))
+    return vector if lanes == lanes_of(vector) else shuffle([vector], range(first, first + lanes))
 
 
-def piecewise(pieces: int, function: Callable[..., Expr], *vectors: Expr) -> Expr:
-    """Apply an instruction that takes one register to vectors that fill several."""
-    if pieces == 1:
-        return function(*vectors)
+def by_register(registers: int, function: Callable[..., Expr], *vectors: Expr) -> Expr:
+    """Apply an instruction that takes single registers to vectors that fill several each."""
 
-    def piece(vector: Expr, index: int) -> Expr:
-        size = lanes_of(vector) // pieces
+    def part(vector: Expr, index: int) -> Expr:
+        size = lanes_of(vector) // registers
         return take(vector, index * size, size)
 
-    return join([function(*(piece(vector, i) for vector in vectors)) for i in range(pieces)])
+    return join([function(*(part(vector, i) for vector in vectors)) for i in range(registers)])
 
 
 class Memory:
     """An array of one type, addressed in elements."""
 
-    def __init__(self, builder: "Builder", buffer: Any) -> None:
-        self._builder, self._buffer = builder, buffer
+    def __init__(self, builder: "Builder", buffer: Any, start: Expr = 0) -> None:
+        self._builder, self._buffer, self._start = builder, buffer, start
+
+    def at(self, offset: Expr) -> "Memory":
+        """The same array from `offset` on."""
+        return Memory(self._builder, self._buffer, self._start + offset)
 
     def load(self, index: Expr, lanes: int = 1) -> Expr:
-        return tirx.BufferLoad(self._buffer, [ramp(index, lanes)])
+        return tirx.BufferLoad(self._buffer, [ramp(self._start + index, lanes)])
 
     def store(self, index: Expr, value: Expr) -> None:
-        self._builder.emit(tirx.BufferStore(self._buffer, value, [ramp(index, lanes_of(value))]))
+        where = ramp(self._start + index, lanes_of(value))
+        self._builder.emit(tirx.BufferStore(self._buffer, value, [where]))
 
     def prefetch(self, index: Expr) -> None:
         """Ask for a line in the second-level cache; the address need not be valid."""
@@ -214,6 +230,12 @@ class Builder:
         body = tirx.stmt_seq(*self._scopes.pop())
         kind = tirx.ForKind.UNROLLED if unroll else tirx.ForKind.SERIAL
         self.emit(tirx.For(index, 0, count, kind, body))
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        self._scopes.append([])
+        yield
+        self.emit(tirx.IfThenElse(condition, tirx.stmt_seq(*self._scopes.pop()), None))
 
     @contextmanager
     def tasks(self, count: int, per_turn: int | None = None) -> Iterator[Expr]:

@@ -57,10 +57,10 @@ def read_manifest(folder: str | Path) -> dict[str, Any]:
         version = manifest["version"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ModuleError(f"{folder} is not a qcompile build: {error}") from error
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ModuleError(
-            f"{path} has format version {version}, but this loader reads version {FORMAT_VERSION}; "
-            "use the build's own model.py, or upgrade qcompile"
+            f"{path} has format version {version}, but this loader reads up to version "
+            f"{FORMAT_VERSION}; use the build's own model.py, or upgrade qcompile"
         )
     if manifest.get("checksum") != manifest_checksum(manifest):
         raise ModuleError(f"{path} was edited after it was built; build it again")

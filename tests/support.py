@@ -17,11 +17,11 @@ import qcompile
 from qcompile import ir
 from qcompile.api.execution import open_build
 from qcompile.api.verification import verify
-from qcompile.codegen.targets import TARGETS, Target, find_target, runs_here
+from qcompile.codegen.targets import find_target, runs_here, target_names
 from qcompile.runtime.loader import host_architecture
 from qcompile.training import Recipe, train
 
-ALL_TARGETS = list(TARGETS)
+ALL_TARGETS = target_names()
 REPOSITORY = Path(__file__).parents[1]
 
 
@@ -45,11 +45,12 @@ def require(available, what):
 
 
 def require_target(target):
-    target = target if isinstance(target, Target) else find_target(target)
-    if target.architecture != host_architecture():
-        require(shutil.which(f"qemu-{target.architecture}"), "QEMU")
-    elif target.is_x86 and not runs_here(target.architecture, target.features):
-        pytest.skip(f"this CPU lacks one of {', '.join(target.features)}")
+    isa = find_target(target).isa
+    architecture = isa.architecture.name
+    if architecture != host_architecture():
+        require(shutil.which(f"qemu-{architecture}"), "QEMU")
+    elif isa.is_x86 and not runs_here(architecture, isa.features):
+        pytest.skip(f"this CPU lacks one of {', '.join(isa.features)}")
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import qcompile
 from qcompile.api.runs import Run
-from qcompile.codegen.tuning import Tunings
+from qcompile.codegen.schedules.tunings import Tunings
 from support import assert_agree
 
 VERSIONS = sorted(Path(__file__).with_name("stored").iterdir())
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.n
 def test_a_finished_run_builds_reports_and_starts_another(cli, stored):
     run, example = stored / "finished", np.load(stored / "example.npz")
     cli("build", run, "--out", "build")
-    assert len(Tunings.load(stored / "tunings.json").tilings) == 4
+    assert len(Tunings.load(stored / "tunings.json").by_workload) == 4
     assert_agree(qcompile.runtime.load("build")(example["x"]), example["y"])
     cli("report", run, "--out", "report.html")
     methods = [f"--method={method}" for method in Run(run).record()["recipe"]["method"]]

@@ -1,97 +1,86 @@
-"""The loops round a microkernel: one body serves every tile, since the input has a halo."""
+"""Puts a convolution together: its scheduled loops, its input stage and its microkernel."""
 
 from collections.abc import Callable
+from functools import partial
+
+import numpy as np
 
 from qcompile.codegen.kernels.epilogue import finish
-from qcompile.codegen.kernels.pixelwise import pool_row
-from qcompile.codegen.kernels.rows import RowsMade, rows_inside, tile_start
-from qcompile.codegen.kernels.tiling import Tiling
-from qcompile.codegen.kernels.winograd import WinogradRows
-from qcompile.codegen.microkernels import Microkernel
-from qcompile.codegen.microkernels.base import CACHE_LINE, Tile
-from qcompile.codegen.microkernels.winograd import WinogradDot
-from qcompile.codegen.steps import Step
-from qcompile.codegen.tir import Builder, Expr, divide
-from qcompile.ir import ops
+from qcompile.codegen.kernels.rings import BandMaker, RowRing
+from qcompile.codegen.microkernels import Tile
+from qcompile.codegen.plan.chains import rows_held
+from qcompile.codegen.plan.steps import Step
+from qcompile.codegen.schedules.standard import streams_weights
+from qcompile.codegen.storage.operands import Scratch
+from qcompile.codegen.tir import Builder, Expr, Memory, divide, tile_start
+from qcompile.common.integers import round_up
 
 
-def convolve(k: Builder, step: Step, tiling: Tiling) -> None:
-    kernel = step.microkernel
-    assert kernel
-    row_tiles, _, groups = tiling.counts(kernel)
+class Convolution:
+    """Create it outside all loops. `before_band` runs ahead of each band's tiles."""
 
-    def direct_row(y: Expr) -> None:
-        with k.loop(groups) as group:
-            _row_of_tiles(k, step, tiling, y, group)
+    def __init__(self, k: Builder, step: Step, before_band: list[BandMaker]) -> None:
+        assert step.choice and step.nest and step.operand
+        self._k, self._step, self._before_band = k, step, before_band
+        self._choice, self._nest, self._source = step.choice, step.nest, step.operand
+        self._staged_row = self._add_input_stage()
 
-    is_winograd = isinstance(kernel, WinogradDot)
-    make_row = (
-        WinogradRows(k, step, kernel, tiling) if isinstance(kernel, WinogradDot) else direct_row
-    )
-    if step.follower:
-        _pool_rows(k, step.follower, make_row)
-    elif is_winograd:
-        with k.tasks(row_tiles) as y:
-            make_row(y)
-    elif kernel.streams_weights:
-        with k.tasks(groups * row_tiles, per_turn=row_tiles) as task:
-            _row_of_tiles(k, step, tiling, *divide(task, row_tiles)[::-1])
-    else:
-        with k.tasks(row_tiles * groups) as task:
-            _row_of_tiles(k, step, tiling, *divide(task, groups))
+    def write_all(self) -> None:
+        """The whole layer, as tasks for the runtime's threads."""
+        nest = self._nest
+        # Samples take turns over streamed weights, unless each turn would make the inputs again.
+        takes_turns = streams_weights(self._choice) and not self._before_band
+        per_turn = nest.tasks_per_group if takes_turns else int(nest.loops[0].extent)
+        nest.emit(self._k, self._start_band, self._write_tile, per_turn)
 
+    def write_band(self, band: Expr) -> None:
+        """One band, for the layer into which this one is fused."""
+        self._start_band(band)
+        self._nest.emit(self._k, lambda _: None, lambda _, *at: self._write_tile(band, *at), None)
 
-def _pool_rows(k: Builder, pool: Step, make_row: Callable[[Expr], None]) -> None:
-    """Before each of the pool's rows, make those of its inputs that the last row did not need."""
-    assert isinstance(pool.head.op, ops.Pooling)
-    spans, made = pool.head.op.spans(0, pool.head.input.type.shape[0]), RowsMade(k)
-    starts, stops = [span.start for span in spans], [span.stop for span in spans]
-    with k.tasks(len(spans)) as y:
-        with made.missing(k.look_up(starts, y), k.look_up(stops, y)) as row:
-            make_row(row)
-        pool_row(k, pool, y)
+    def _start_band(self, band: Expr) -> None:
+        for prepare in self._before_band:
+            prepare(band)
 
+    def _add_input_stage(self) -> Callable[[Expr], Memory]:
+        k, stage = self._k, self._choice.kernel.input_stage
+        if not stage:
+            return _no_stage
+        starts, stops = stage.rows_needed(*self._step.grid_rows())
+        order, total = self._step.band_order, int(stops.max())
+        capacity = rows_held(starts[order], stops[order])
+        itemsize = np.dtype(stage.dtype).itemsize
+        size = round_up(stage.row_size(self._source), 64 // itemsize)
+        memory = k.memory(Scratch(min(capacity, total) * size * itemsize), stage.dtype)
 
-def _row_of_tiles(k: Builder, step: Step, tiling: Tiling, row_tile: Expr, group: Expr) -> None:
-    kernel, source = step.microkernel, step.operand
-    assert kernel and source
-    height, width, _ = step.head.type.shape
-    column_tiles = tiling.counts(kernel)[1]
-    window, layout = kernel.conv.window, source.layout
-    row_stride = window.stride[0] * layout.row_stride
-    pixel_stride = window.stride[1] * layout.pixel_stride
-    origin = layout.offset(-window.padding[0][0], -window.padding[1][0])
+        def staged_row(row: Expr) -> Memory:
+            return memory.at((row & (capacity - 1) if capacity < total else row) * size)
 
-    top = k.let(tile_start(row_tile, tiling.rows, height))
-    first = k.let(tile_start(group, tiling.blocks, kernel.blocks))
-    skips_rows = kernel.skips_padded_rows and tiling.rows == 1
-    rows = rows_inside(k, kernel, top) if skips_rows else (0, window.size[0])
-    with k.loop(column_tiles) as column_tile:
-        left = k.let(tile_start(column_tile, tiling.columns, width))
-        corner = k.let(top * row_stride + left * pixel_stride + origin)
-        places = [(y, x) for y in range(tiling.rows) for x in range(tiling.columns)]
+        def make(row: Expr) -> None:
+            stage.make_row(k, self._source, row, staged_row(row))
+
+        self._before_band.append(RowRing(k, starts, stops, stops, capacity, make, total).request)
+        return staged_row
+
+    def _write_tile(self, band: Expr, column: Expr, group: Expr) -> None:
+        k, kernel, shape = self._k, self._choice.kernel, self._choice.tile
+        turn = None
+        if streams_weights(self._choice):
+            tiles = self._nest.tiles_per_group
+            turn = k.let(divide(band * self._nest.counts[1] + column, tiles)[1]), tiles
         tile = Tile(
             k,
-            source,
-            pixels=[(top + y, left + x) for y, x in places],
-            corners=[corner + (y * row_stride + x * pixel_stride) for y, x in places],
-            blocks=[first + block for block in range(tiling.blocks)],
-            rows=rows,
-            skips_rows=skips_rows,
-            upcoming=_upcoming(kernel, tiling, first, row_tile * column_tiles + column_tile),
+            self._source,
+            shape,
+            top=k.let(tile_start(band, shape.rows, kernel.grid[0])),
+            left=k.let(tile_start(column, shape.columns, kernel.grid[1])),
+            first_block=k.let(tile_start(group, shape.blocks, kernel.blocks)),
+            finish=partial(finish, k, self._step),
+            staged_row=self._staged_row,
+            turn=turn,
         )
-        for (pixel, block), total in kernel.accumulate(tile).items():
-            finish(k, step, *tile.pixels[pixel], tile.blocks[block], total)
+        kernel.compute(tile)
 
 
-def _upcoming(
-    kernel: Microkernel, tiling: Tiling, first: Expr, tile: Expr
-) -> tuple[Expr, int] | None:
-    """While one group of blocks is at work, each of its tiles fetches a share of the next group."""
-    row_tiles, column_tiles, _ = tiling.counts(kernel)
-    tiles, weights = row_tiles * column_tiles, kernel.weights
-    steps = weights.taps * weights.steps
-    stride = -(-tiling.blocks * weights.block_bytes // (tiles * steps))
-    if not kernel.streams_weights or stride > CACHE_LINE:  # too few tiles to hide a fetch behind
-        return None
-    return (first + tiling.blocks) * weights.block_bytes + tile * (steps * stride), stride
+def _no_stage(row: Expr) -> Memory:
+    raise TypeError("this microkernel has no input stage")

@@ -1,16 +1,23 @@
 """Kernels that work element by element, in loops that LLVM vectorises where they are contiguous."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from qcompile.codegen.kernels.functions import exponential, logarithm
-from qcompile.codegen.kernels.pixelwise import each_pixel
-from qcompile.codegen.operands import Buffer
-from qcompile.codegen.steps import Step
+from qcompile.codegen.kernels.registry import tensor_kernel
+from qcompile.codegen.plan.steps import Step
+from qcompile.codegen.storage.operands import Buffer
 from qcompile.codegen.tir import Builder, Expr, cast, divide, maximum, splat
 from qcompile.ir import ops
+
+
+@contextmanager
+def each_pixel(k: Builder, step: Step) -> Iterator[tuple[Expr, Expr]]:
+    height, width, _ = step.head.type.shape
+    with k.tasks(height) as y, k.loop(width) as x:
+        yield y, x
 
 
 def _read(k: Builder, buffer: Buffer, y: Expr, x: Expr, c: Expr) -> Expr:
@@ -33,15 +40,7 @@ def _copy(k: Builder, step: Step, source: Buffer, corner: list[int]) -> None:
         _write(k, step, y + corner[0], x + corner[1], c + corner[2], _read(k, source, y, x, c))
 
 
-def export(k: Builder, step: Step) -> None:
-    """Writes one of the caller's channels-first outputs."""
-    assert step.port
-    height, width, channels = step.head.type.shape
-    with k.tasks(height) as y, k.loop(channels) as c, k.loop(width) as x:
-        value = _read(k, step.reads[step.head], y, x, c)
-        k.memory(step.port, "float32").store((c * height + y) * width + x, value)
-
-
+@tensor_kernel(ops.Constant)
 def constant(k: Builder, step: Step, op: ops.Constant) -> None:
     _, width, channels = op.values.shape
     table = k.table(op.values.astype(np.float32))
@@ -49,6 +48,7 @@ def constant(k: Builder, step: Step, op: ops.Constant) -> None:
         _write(k, step, y, x, c, table.load((y * width + x) * channels + c))
 
 
+@tensor_kernel(ops.Reshape)
 def reshape(k: Builder, step: Step, op: ops.Reshape) -> None:
     source = step.reads[step.head.input]
     height, width, channels = source.node.type.shape
@@ -57,12 +57,14 @@ def reshape(k: Builder, step: Step, op: ops.Reshape) -> None:
         _write(k, step, *divide(pixel, op.shape[1]), channel, _read(k, source, y, x, c))
 
 
+@tensor_kernel(ops.Take)
 def take(k: Builder, step: Step, op: ops.Take) -> None:
     source = step.reads[step.head.input]
     with each_pixel(k, step) as (y, x), k.loop(len(op.channels)) as c:
         _write(k, step, y, x, c, _read(k, source, y, x, k.look_up(op.channels, c)))
 
 
+@tensor_kernel(ops.Concat)
 def concat(k: Builder, step: Step, op: ops.Concat) -> None:
     parts = [step.reads[node] for node in step.head.inputs]
     starts = np.cumsum([0, *(part.node.type.shape[op.axis] for part in parts)]).tolist()
@@ -77,6 +79,7 @@ def concat(k: Builder, step: Step, op: ops.Concat) -> None:
                 _write(k, step, y, x, c + start, _read(k, part, y, x, c))
 
 
+@tensor_kernel(ops.Pad)
 def pad(k: Builder, step: Step, op: ops.Pad) -> None:
     height, width, channels = step.head.type.shape
     with k.tasks(1):
@@ -85,6 +88,7 @@ def pad(k: Builder, step: Step, op: ops.Pad) -> None:
         _copy(k, step, step.reads[step.head.input], [before for before, _ in op.padding])
 
 
+@tensor_kernel(ops.Softmax)
 def softmax(k: Builder, step: Step, op: ops.Softmax) -> None:
     source, channels = step.reads[step.head.input], step.head.type.channels
     with each_pixel(k, step) as (y, x):
@@ -97,13 +101,3 @@ def softmax(k: Builder, step: Step, op: ops.Softmax) -> None:
         with k.loop(channels) as c:
             shifted = _read(k, source, y, x, c) - largest.value
             _write(k, step, y, x, c, shifted - norm if op.log else exponential(k, shifted) / norm)
-
-
-KERNELS: dict[type, Callable[[Builder, Step, Any], None]] = {
-    ops.Constant: constant,
-    ops.Reshape: reshape,
-    ops.Take: take,
-    ops.Concat: concat,
-    ops.Pad: pad,
-    ops.Softmax: softmax,
-}

@@ -12,63 +12,72 @@ out of `sum(weights)` turns them into zeros, so each kind of border has a consta
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
-from qcompile.codegen.microkernels.base import Microkernel, Tile
-from qcompile.codegen.operands import WeightForm
+from qcompile.codegen.microkernels.base import InputFormat, Microkernel, Tile, each_cell
+from qcompile.codegen.microkernels.cost import InnerLoop
+from qcompile.codegen.microkernels.filters import FilterBlocks, share_of_rows_inside
+from qcompile.codegen.storage.operands import Weights
 from qcompile.codegen.tir import (
     Expr,
     Variable,
+    by_register,
     cast,
     divide,
     intrinsic,
     join,
     minimum,
     narrowest,
-    piecewise,
     popcount,
     reinterpret,
     splat,
 )
+from qcompile.common.integers import ceil_div
 from qcompile.ir import Array, Bits
 from qcompile.ir.planes import Planes, decompose_centred
 from qcompile.ir.types import WORD_BITS
 
-MOST_PASSES = 12
+MOST_PLANE_PAIRS = 12
 Cells = dict[tuple[int, int], Expr]
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Loads the operands of one pair of planes. A position counts loads along the whole window."""
+    """Loads the operands of one pair of planes. A position counts slices along the whole window."""
 
     count: int
-    visited: tuple[Expr, Expr]  # how many positions lie in `Tile.rows`, and the first
+    visited: tuple[Expr, Expr]  # how many positions the tile must visit, and the first
     inputs: Callable[[Expr], list[Expr]]  # a scalar for each pixel
     weights: Callable[..., list[Expr]]  # a vector for each block
 
 
-class _Popcount(Microkernel):
-    kind = "popcount"
-    form: WeightForm = "words"
-    unit, latency = WORD_BITS, 2
+class PopcountKernel(Microkernel):
+    arithmetic = "popcount"
+    load_bits: ClassVar[int] = WORD_BITS
+    """The input channels in a slice, which one load brings."""
+    lane_bits: ClassVar[int] = WORD_BITS
+    """The weights that a lane holds."""
 
     def count(self, tile: Tile, read: Reader) -> Cells:
         """Emit the loop over the window, and return each cell's X as 32-bit lanes."""
         raise NotImplementedError
 
     @property
-    def register_types(self) -> tuple[tuple[str, int], ...]:
-        return (("uint32", self.width),) * 3
+    def register_dtype(self) -> str:
+        """Of the three operands of `multiply_add`."""
+        return "uint32"
 
     def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
         return total + popcount(x ^ w)
 
     def applies(self) -> bool:
-        return isinstance(self.node.input.type.element, Bits) and self.passes <= MOST_PASSES
+        return (
+            isinstance(self.node.input.type.element, Bits) and self.plane_pairs <= MOST_PLANE_PAIRS
+        )
 
     @cached_property
     def input_planes(self) -> Planes:
@@ -79,29 +88,62 @@ class _Popcount(Microkernel):
         return decompose_centred(self.conv.codebook.levels)
 
     @property
-    def passes(self) -> int:
+    def plane_pairs(self) -> int:
         return len(self.input_planes) * len(self.weight_planes)
 
     @property
-    def masked(self) -> bool:
+    def is_masked(self) -> bool:
         """Whether a word can hold inputs outside a lane's group. An extra plane then hides them."""
         outputs, inputs = self.node.type.channels // self.conv.groups, self.conv.weight.shape[3]
-        return self.conv.groups > 1 and bool(outputs % self.width or inputs % self.reach)
+        return self.conv.groups > 1 and bool(outputs % self.width or inputs % self.load_bits)
 
     @property
-    def planes(self) -> int:
-        return len(self.weight_planes) + self.masked
+    def stored_planes(self) -> int:
+        return len(self.weight_planes) + self.is_masked
+
+    @cached_property
+    def filters(self) -> FilterBlocks:
+        return FilterBlocks(self.conv.weight.shape, self.conv.groups, self.width, self.load_bits)
 
     @property
-    def table(self) -> Array:
-        count = len(self.weight_planes)
-        return (self.weight_planes.bits @ (1 << np.arange(count)) + (self.masked << count))[None]
+    def positions(self) -> int:
+        """The slices in the window, for one pair of planes."""
+        return self.conv.window.taps * self.filters.slices
+
+    @property
+    def input_format(self) -> InputFormat:
+        return replace(super().input_format, channel_multiple=self.load_bits)
+
+    def loop_of(self, instructions: float) -> InnerLoop:
+        """The cost of a loop with so many instructions for each slice and register."""
+        lane_bytes = self.load_bits // self.lane_bits * ceil_div(self.lane_bits, 8)
+        return InnerLoop(
+            self.positions * self.plane_pairs,
+            block_bytes=self.positions * self.stored_planes * self.width * lane_bytes,
+            multiplies=0,
+            others=instructions + self.is_masked,
+            latency=2,
+            finish_instructions=8 + 3 * self.plane_pairs,
+            registers_per_block=self.width // self.isa.lanes,
+            spare_registers=3,
+            most_blocks=8 if self.conv.groups == 1 else 1,
+        )
+
+    def pack(self) -> Weights:
+        """[block, row, column, slice, part of the slice, plane, lane]"""
+        planes = list(self.weight_planes.bits.T.astype(np.uint8))
+        if self.is_masked:
+            planes.append(np.ones_like(planes[0]))
+        indices = self.conv.codebook.indices
+        bits = [self.filters.arrange(plane[indices], self.lane_bits) for plane in planes]
+        packed = np.packbits(np.stack(bits, axis=-3), axis=-1, bitorder="little")
+        return Weights(packed.view(f"uint{8 * packed.shape[-1]}")[..., 0])
 
     @cached_property
     def products(self) -> Array:
         """a[i] * b[j] as [pair, 1 or outputs]."""
         a, b = self.input_planes.weights[0], self.weight_planes.weights.T
-        return (a[:, None, None] * b).reshape(self.passes, -1)
+        return (a[:, None, None] * b).reshape(self.plane_pairs, -1)
 
     def borders(self, skipping: bool) -> tuple[Array, Array, Array]:
         """Each output row's kind, each column's kind, and twice the constant for each pair.
@@ -128,98 +170,111 @@ class _Popcount(Microkernel):
             2 * low * sums + self.input_planes.weights.sum() * counted[:, None],
         )
 
-    def accumulate(self, tile: Tile) -> Cells:
+    def compute(self, tile: Tile) -> None:
         k = tile.k
-        row_kinds, column_kinds, constants = self.borders(tile.skips_rows)
+        row_kinds, column_kinds, constants = self.borders(self.inner_loop.skips_rows(tile.shape))
         halve_last = bool((self.products % 2).any() or (constants % 2).any())
         constants, products = (x if halve_last else x // 2 for x in (constants, self.products))
 
         counted = self._weighted_counts(tile, products)
-        table = k.table(narrowest(self.by_channel(constants)))
-        results = {}
-        for p, b in tile.cells():
-            y, x = tile.pixels[p]
+        table = k.table(narrowest(self.by_block(constants)))
+        results: list[list[Expr]] = []
+        for p, (y, x) in enumerate(tile.pixels):
             kind = k.look_up(row_kinds * constants.shape[1], y) + k.look_up(column_kinds, x)
-            constant = table.load((kind * self.blocks + tile.blocks[b]) * self.width, self.width)
-            total = cast(constant, "int32") - counted[p, b]
-            results[p, b] = total >> splat(1, self.width, "int32") if halve_last else total
-        return results
+            results.append([])
+            for b, block in enumerate(tile.blocks):
+                constant = table.load((kind * self.blocks + block) * self.width, self.width)
+                total = cast(constant, "int32") - counted[p, b]
+                results[p].append(total >> splat(1, self.width, "int32") if halve_last else total)
+        tile.finish_all(results)
 
     def _weighted_counts(self, tile: Tile, products: Array) -> Cells:
         k = tile.k
-        totals = {cell: k.variable(splat(0, self.width, "int32")) for cell in tile.cells()}
-        with k.loop(self.passes) as pair:
+        totals = {cell: k.variable(splat(0, self.width, "int32")) for cell in each_cell(tile)}
+        with k.loop(self.plane_pairs) as pair:
             counts = self.count(tile, self._reader(tile, *divide(pair, len(self.weight_planes))))
             for (p, b), count in counts.items():
                 if products.shape[1] == 1:
                     factor = k.look_up(products[:, 0], pair)
                 else:
                     at = (pair * self.blocks + tile.blocks[b]) * self.width
-                    factors = k.table(narrowest(self.by_channel(products)))
+                    factors = k.table(narrowest(self.by_block(products)))
                     factor = cast(factors.load(at, self.width), "int32")
                 totals[p, b].value += cast(count, "int32") * factor
         return {cell: total.value for cell, total in totals.items()}
 
     def _reader(self, tile: Tile, input_plane: Expr, weight_plane: Expr) -> Reader:
-        k, layout = tile.k, tile.source.layout
-        per_word, steps_per_load = WORD_BITS // self.reach, self.reach // self.unit
-        source = k.memory(tile.source, f"uint{self.reach}")
-        weights = k.memory(self.weights, "uint32" if self.form == "words" else "int8")
-        taps = self.tap_offset(layout, *np.indices(self.conv.window.size)).reshape(-1, 1)
-        offsets = (taps * per_word + np.arange(self.steps // steps_per_load)).ravel()
-        start = (
-            input_plane * layout.pitch * per_word + divide(self.first_step(tile), steps_per_load)[0]
-        )
+        k, layout, window = tile.k, tile.source.layout, self.conv.window
+        per_word, parts = WORD_BITS // self.load_bits, self.load_bits // self.lane_bits
+        source = k.memory(tile.source, f"uint{self.load_bits}")
+        weights = k.memory(self.weights, "uint32" if self.lane_bits == WORD_BITS else "int8")
+        rows, columns = np.indices(window.size)
+        taps = rows * window.dilation[0] * layout.row_stride
+        taps += columns * window.dilation[1] * layout.pixel_stride
+        offsets = (taps.reshape(-1, 1) * per_word + np.arange(self.filters.slices)).ravel()
+        top = tile.top * window.stride[0] - window.padding[0][0]
+        left = tile.left * window.stride[1] - window.padding[1][0]
+        start = (layout.offset(top, left) + input_plane * layout.pitch) * per_word
+        if self.conv.groups > 1:  # a tile then has one block
+            start += k.look_up(self.filters.first_slices, tile.first_block)
+        corners = [
+            (y * window.stride[0] * layout.row_stride + x * window.stride[1] * layout.pixel_stride)
+            * per_word
+            for y, x in np.ndindex(tile.shape.rows, tile.shape.columns)
+        ]
+        start = k.let(start)
 
         def inputs(position: Expr) -> list[Expr]:
-            self.prefetch(tile, position * steps_per_load, steps_per_load)
+            pair = input_plane * len(self.weight_planes) + weight_plane
+            self.prefetch_weights(tile, pair * len(offsets) + position)
             offset = k.let(k.look_up(offsets, position) + start)
-            return [source.load(corner * per_word + offset) for corner in tile.corners]
+            return [source.load(offset + corner) for corner in corners]
 
         def load_weights(position: Expr, part: int = 0, plane: Expr = weight_plane) -> list[Expr]:
-            step = position * steps_per_load + part
-            per_block = len(offsets) * steps_per_load
-            at = (((block * per_block + step) * self.planes + plane) for block in tile.blocks)
-            return [k.let(weights.load(index * self.width, self.width)) for index in at]
+            firsts = ((block * len(offsets) + position) * parts + part for block in tile.blocks)
+            places = ((first * self.stored_planes + plane) * self.width for first in firsts)
+            return [k.let(weights.load(place, self.width)) for place in places]
 
-        per_row = len(offsets) // self.conv.window.size[0]
-        visited = tile.rows[1] * per_row, tile.rows[0] * per_row
-        return Reader(len(offsets), visited, inputs, load_weights)
+        per_row = len(offsets) // window.size[0]
+        count, first = self.window_rows(tile)
+        return Reader(len(offsets), (count * per_row, first * per_row), inputs, load_weights)
 
     def differences(
         self, tile: Tile, read: Reader, position: Expr
     ) -> Iterator[tuple[tuple[int, int], Expr]]:
         """For each cell, a word of input XOR its weights."""
         words, w = read.inputs(position), read.weights(position)
-        masks = read.weights(position, plane=self.planes - 1) if self.masked else None
-        for p, b in tile.cells():
+        masks = read.weights(position, plane=self.stored_planes - 1) if self.is_masked else None
+        for p, b in each_cell(tile):
             difference = splat(words[p], self.width) ^ w[b]
             yield (p, b), difference & masks[b] if masks else difference
 
     def zeros(self, tile: Tile, dtype: str, lanes: int) -> dict[tuple[int, int], Variable]:
-        return {cell: tile.k.variable(splat(0, lanes, dtype)) for cell in tile.cells()}
+        return {cell: tile.k.variable(splat(0, lanes, dtype)) for cell in each_cell(tile)}
 
     @contextmanager
     def chunks(self, tile: Tile, read: Reader, most: int) -> Iterator[tuple[Expr, Expr]]:
         """Cuts the visited positions into runs of at most `most`; yields a length and a start."""
         count, first = read.visited
-        runs = -(-read.count // most)
-        length = -(-read.count // runs)
+        runs = ceil_div(read.count, most)
+        length = ceil_div(read.count, runs)
         per_row = read.count // self.conv.window.size[0]
-        always_whole = (per_row if tile.skips_rows else read.count) % length == 0
+        skips_rows = self.inner_loop.skips_rows(tile.shape)
+        always_whole = (per_row if skips_rows else read.count) % length == 0
         with tile.k.loop(divide(count + length - 1, length)[0]) as chunk:
             done = chunk * length
             yield (length if always_whole else minimum(length, count - done)), first + done
 
 
-class WordPopcount(_Popcount):
+class WordPopcount(PopcountKernel):
     """XOR, count and add on 32-bit lanes. Without AVX-512's count, LLVM expands it."""
 
-    spare_registers, skips_padded_rows = 3, True
+    family = "popcount-words"
 
-    @property
-    def instructions(self) -> float:
-        return (3 if self.target.has("avx512vpopcntdq") else 12) + self.masked
+    @cached_property
+    def inner_loop(self) -> InnerLoop:
+        loop = self.loop_of(3 if self.isa.has("avx512vpopcntdq") else 12)
+        return replace(loop, visited_rows=share_of_rows_inside(self.node))
 
     def count(self, tile: Tile, read: Reader) -> Cells:
         totals = self.zeros(tile, "uint32", self.width)
@@ -233,24 +288,26 @@ def _truth_table(function: Callable[[int, int, int], int]) -> int:
     return sum(function(i >> 2, i >> 1 & 1, i & 1) << i for i in range(8))
 
 
-class CarrySavePopcount(_Popcount):
+class CarrySavePopcount(PopcountKernel):
     """AVX-512: a full adder folds two words into a running bit, and only its carries are counted.
 
     That is five instructions for two words, where counting each takes six.
     """
 
-    sums_per_cell, steps_at_once, spare_registers = 2, 2, 3
+    family = "popcount-carry-save"
     XOR = _truth_table(lambda a, b, c: a ^ b ^ c)
     # The carry of old + x + y, given old, old ^ x and old ^ x ^ y.
     CARRY = _truth_table(lambda old, half, new: old if old != new else old ^ half)
 
     def applies(self) -> bool:
-        suits = self.target.has("avx512vpopcntdq") and self.target.favours_carry_save
-        return suits and super().applies() and not self.masked
+        return self.isa.has("avx512vpopcntdq") and super().applies() and not self.is_masked
 
-    @property
-    def instructions(self) -> float:
-        return 2.5 + 3 / (self.conv.window.taps * self.steps)
+    @cached_property
+    def inner_loop(self) -> InnerLoop:
+        # Its instructions overwrite an operand. With four units, the copies no longer come free.
+        copies = 1 if self.isa.core.vector_units > 2 else 0
+        loop = self.loop_of(2.5 + copies + 3 / self.positions)
+        return replace(loop, registers_per_sum=2, weight_registers=2)
 
     def count(self, tile: Tile, read: Reader) -> Cells:
         def logic(table: int, a: Expr, b: Expr, c: Expr) -> Expr:
@@ -266,89 +323,84 @@ class CarrySavePopcount(_Popcount):
             first, second = pair * 2 + odd, pair * 2 + odd + 1
             x, y = read.inputs(first), read.inputs(second)
             v, w = read.weights(first), read.weights(second)
-            for p, b in tile.cells():
+            for p, b in each_cell(tile):
                 old = k.let(ones[p, b].value)
                 half = logic(self.XOR, splat(x[p], self.width), old, v[b])
                 new = logic(self.XOR, splat(y[p], self.width), half, w[b])
                 twos[p, b].value += popcount(logic(self.CARRY, old, half, new))
                 ones[p, b].value = new
-        return {c: twos[c].value + twos[c].value + popcount(ones[c].value) for c in tile.cells()}
+        return {c: twos[c].value + twos[c].value + popcount(ones[c].value) for c in each_cell(tile)}
 
 
-class BytePopcount(_Popcount):
+class BytePopcount(PopcountKernel):
     """NEON: `eor`, `cnt` and `add` on byte lanes, widened before a byte can overflow."""
 
-    MOST_STEPS = 255 // 8
+    family = "popcount-bytes"
+    register_dtype = "uint8"
+    MOST_SLICES = 255 // 8
 
     def applies(self) -> bool:
-        return self.target.has("neon") and super().applies()
+        return self.isa.has("neon") and super().applies()
 
-    @property
-    def instructions(self) -> float:
-        return 3.1 + self.masked
-
-    @property
-    def spare_registers(self) -> int:  # type: ignore[override]
-        return self.target.registers // 3 - 1
-
-    @property
-    def register_types(self) -> tuple[tuple[str, int], ...]:
-        return (("uint8", 4 * self.width),) * 3
+    @cached_property
+    def inner_loop(self) -> InnerLoop:
+        return replace(self.loop_of(3.1), spare_registers=self.isa.registers // 3 - 1)
 
     def count(self, tile: Tile, read: Reader) -> Cells:
         name = (
-            "aarch64.neon.uaddlp" if self.target.architecture == "aarch64" else "arm.neon.vpaddlu"
+            "aarch64.neon.uaddlp" if self.isa.architecture.name == "aarch64" else "arm.neon.vpaddlu"
         )
 
         def widen(counts: Expr) -> Expr:
             return intrinsic(name, "uint32x4", intrinsic(name, "uint16x8", counts))
 
         totals = self.zeros(tile, "uint32", self.width)
-        with self.chunks(tile, read, self.MOST_STEPS) as run:
+        with self.chunks(tile, read, self.MOST_SLICES) as run:
             narrow = self.zeros(tile, "uint8", 4 * self.width)
             with tile.k.loop(*run) as position:
                 for cell, difference in self.differences(tile, read, position):
                     narrow[cell].value += popcount(reinterpret(difference, "uint8"))
             for cell, total in totals.items():
-                total.value += piecewise(self.pieces, widen, narrow[cell].value)
+                total.value += by_register(self.width // self.isa.lanes, widen, narrow[cell].value)
         return {cell: total.value for cell, total in totals.items()}
 
 
-class NibbleLookup(_Popcount):
+class NibbleLookup(PopcountKernel):
     """x86 without a vector count: four input bits choose a table, which weight nibbles index.
 
     Lanes are bytes, so one `pshufb` counts four bits for a whole register of outputs.
     """
 
+    family = "popcount-nibbles"
+    register_dtype, load_bits, lane_bits = "uint8", 8, 4
     MOST_BYTES = 255 // 8
     # [byte, its half, nibble of weights]: both of a byte's tables lie together, to save indexing.
     TABLES = np.bitwise_count(
         (np.arange(256)[:, None, None] >> np.array([[0], [4]]) & 15) ^ np.arange(16)
     ).astype(np.int8)
-    form, unit, instructions = "nibbles", 4, 2.2
-    steps_at_once, spare_registers, skips_padded_rows = 2, 3, True
-    most_blocks = 2  # more would leave too few pixels to share each load of weights
-    input_load_cost = 2.5  # a byte, and then a table for each half of it
-    weight_load_cost = 1.0  # the loop is bound by issue slots, which loads take too
 
     def applies(self) -> bool:
-        return self.target.is_x86 and super().applies() and not self.masked
+        return self.isa.is_x86 and super().applies() and not self.is_masked
 
     @property
     def width(self) -> int:
-        return self.target.vector_bits // 8
+        return self.isa.vector_bits // 8
 
-    @property
-    def pieces(self) -> int:
-        return 1
-
-    @property
-    def reach(self) -> int:
-        return 8
-
-    @property
-    def register_types(self) -> tuple[tuple[str, int], ...]:
-        return (("uint8", self.width),) * 3
+    @cached_property
+    def inner_loop(self) -> InnerLoop:
+        loop = self.loop_of(4.4)
+        return replace(
+            loop,
+            finish_instructions=4 * loop.finish_instructions,
+            registers_per_block=1,
+            weight_registers=2,
+            # The loop is bound by issue slots, which loads take too. An input is a byte, and then
+            # a table for each half of it.
+            input_loads=24,
+            weight_loads=10,
+            most_blocks=min(2, loop.most_blocks),  # more leave too few pixels to share the weights
+            visited_rows=share_of_rows_inside(self.node),
+        )
 
     def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
         name = {128: "ssse3.pshuf.b.128", 256: "avx2.pshuf.b", 512: "avx512.pshuf.b.512"}

@@ -9,12 +9,14 @@ from qcompile.passes.lowering.decomposition import Decompose
 from qcompile.passes.lowering.flatten import AbsorbFlatten
 from qcompile.passes.lowering.packing import Estimate, PackBits
 from qcompile.passes.lowering.reorder import HoistQuantizers, SinkAffines
+from qcompile.passes.lowering.rounding import DropRoundedClips
 from qcompile.passes.lowering.thresholds import IntegerThresholds
 from qcompile.passes.manager import LoweringPass
 
 __all__ = [
     "AbsorbFlatten",
     "Decompose",
+    "DropRoundedClips",
     "FoldBatchNorm",
     "FoldScales",
     "HoistQuantizers",
@@ -39,6 +41,7 @@ def simplifications(has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass,
         SinkAffines(),
         AbsorbFlatten(),
         IntegerThresholds(),  # before merging, which changes how floats round
+        DropRoundedClips(),
         MergeAffines(),
         FoldScales(),
     )

@@ -11,18 +11,12 @@ from typing import Any
 import numpy as np
 
 from qcompile import runtime
-from qcompile.codegen.targets import runs_here
+from qcompile.codegen.targets import find_architecture, runs_here
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
 from qcompile.runtime.loader import LIBRARY, check_inputs, checked_file, host_architecture
 
 log = logging.getLogger(__name__)
-
-_CROSS_LIBRARIES = {
-    "aarch64": ("/usr/aarch64-linux-gnu", "libc6-arm64-cross"),
-    "arm": ("/usr/arm-linux-gnueabihf", "libc6-armhf-cross"),
-    "x86_64": ("/usr/x86_64-linux-gnu", "libc6-amd64-cross"),
-}
 
 
 class Runner:
@@ -87,7 +81,11 @@ def open_build(folder: str | Path, threads: int = 1) -> runtime.Module | Runner:
 
 def _emulator(manifest: dict[str, Any]) -> list[str]:
     architecture = manifest["architecture"]
-    libraries, package = _CROSS_LIBRARIES[architecture]
+    known = find_architecture(architecture)
+    libraries, package = (
+        f"/usr/{architecture}-linux-gnu{known.abi}",
+        f"libc6-{known.debian_name}-cross",
+    )
     qemu = shutil.which(f"qemu-{architecture}") or shutil.which(f"qemu-{architecture}-static")
     if not qemu:
         raise QCompileError(

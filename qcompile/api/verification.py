@@ -13,7 +13,7 @@ import numpy as np
 
 from qcompile import ir
 from qcompile.api.execution import Runner
-from qcompile.codegen.layout import Layout
+from qcompile.codegen.storage.layout import Layout
 from qcompile.ir import F32, Array, Bits, Node, ops
 from qcompile.ir.interpreter import bind_inputs, evaluate
 from qcompile.ir.ops.codes import unpack_bits

@@ -19,6 +19,7 @@ from qcompile.cli.common import (
     print_table,
     read_classes,
 )
+from qcompile.codegen.targets import find_target, target_names
 from qcompile.errors import QCompileError
 from qcompile.runtime import read_manifest
 
@@ -34,9 +35,7 @@ def build(
     source: Annotated[
         Path | None, Argument(metavar="[RUN|MODEL.onnx]", help="By default the latest run.")
     ] = None,
-    target: Annotated[
-        str, Option(help="host, x86, x86-avx512, x86-sse4, arm, arm-dotprod or armv7.")
-    ] = "host",
+    target: Annotated[str, Option(help=f"host, {', '.join(target_names())}.")] = "host",
     passes: Passes = None,
     dump_ir: Annotated[
         Path | None, Option(metavar="DIR", help="Write the IR after each pass.")
@@ -44,16 +43,27 @@ def build(
     check_passes: Annotated[
         bool, Option("--check-passes", help="Stop at the first pass that changes the result.")
     ] = False,
+    dump_kernels: Annotated[
+        Path | None, Option(metavar="DIR", help="Write each kernel's TIR, schedule and assembly.")
+    ] = None,
+    schedule: Annotated[
+        str | None, Option(metavar="FILE.py:FUNCTION", help="Schedules every convolution's loops.")
+    ] = None,
+    plugins: Annotated[
+        list[str] | None,
+        Option("--plugin", metavar="FILE.py", help="Adds its ops, microkernels and targets."),
+    ] = None,
     name: Annotated[
         str, Option(help="Of the C function, static library and CMake package.")
     ] = "model",
     static: Annotated[bool, Option("--static", help="Make `run` need no library.")] = False,
     tune: Annotated[
-        float | None, Option(metavar="SECONDS", min=0, help="Search for faster schedules.")
+        float | None,
+        Option(metavar="SECONDS", min=0, help="Search for faster kernels and schedules."),
     ] = None,
     tunings: Annotated[
         Path | None,
-        Option(metavar="FILE", help=f"Schedules to use; --tune adds to it, by default {TUNINGS}."),
+        Option(metavar="FILE", help=f"Tunings to use; --tune adds to it, by default {TUNINGS}."),
     ] = None,
     mean: Mean = None,
     std: Std = None,
@@ -65,20 +75,19 @@ def build(
     """Compile a run or an ONNX file into a folder that a device can run."""
     from qcompile.api import building, tuning
     from qcompile.api.runs import Run
-    from qcompile.codegen.targets import find_target
-    from qcompile.codegen.tuning import Tunings
+    from qcompile.codegen.schedules.tunings import Tunings
     from qcompile.common import specs
 
+    for plugin in plugins or []:
+        specs.import_source(plugin)
     source, cpu = source or Run.latest().folder, find_target(target)
     graph, names = _read_graph(source), read_classes(classes)
     extra = [specs.create("pass", spec, {}) for spec in passes or []]
-    if tune is None:
-        schedules = Tunings.load(tunings) if tunings else None
-    else:
+    scheduler = specs.resolve("schedule", schedule, {})[0] if schedule else None
+    if tune is not None:
         tunings = tunings or TUNINGS
         known = Tunings.load(tunings) if tunings.exists() else Tunings()
-        schedules = tuning.tune(building.lower(graph, cpu, extra), cpu, tune, known)
-        schedules.save(tunings)
+        tuning.tune(graph, cpu, tune, known, extra).save(tunings)
     stem = source.stem if source.is_file() else source.resolve().name
     folder = building.build(
         graph,
@@ -92,7 +101,9 @@ def build(
         check_passes=check_passes,
         name=name,
         static=static,
-        tunings=schedules,
+        tunings=tunings,
+        schedule=scheduler,
+        dump_kernels=dump_kernels,
     )
     _report_kernels(read_manifest(folder))
     print(folder)
@@ -139,9 +150,8 @@ def inspect(folder: RunOrBuild, as_json: AsJson = False) -> None:
 
     if is_build(folder):
         manifest = read_manifest(folder)
-        summary = {
-            key: manifest[key] for key in ("target", "weight_bytes", "arena_bytes", "layers")
-        }
+        keys = ("target", "weight_bytes", "arena_bytes", "flash_bytes", "ram_bytes", "layers")
+        summary = {key: manifest[key] for key in keys if key in manifest}
     else:
         summary = summarize(_read_graph(folder))
     if as_json:
@@ -157,4 +167,7 @@ def inspect(folder: RunOrBuild, as_json: AsJson = False) -> None:
     }
     rows = ([layer.get(key, "") for key in columns] for layer in summary["layers"])
     print_table(list(columns.values()), rows)
-    print(f"weights: {summary['weight_bytes']:,} bytes")
+    sizes = {"weights": "weight_bytes", "library": "flash_bytes", "memory to run": "ram_bytes"}
+    for label, key in sizes.items():
+        if key in summary:
+            print(f"{label}: {summary[key]:,} bytes")

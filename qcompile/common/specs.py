@@ -57,12 +57,17 @@ def create(kind: str, spec: str, built_in: Mapping[str, Any], **offered: Any) ->
     return factory(**arguments)
 
 
-def load_attribute(source: str, name: str) -> Any:
-    """`name` from a module or a `.py` file, found as `python` would find it from here."""
+def import_source(source: str) -> Any:
+    """A module or a `.py` file, found as `python` would find it from here."""
     try:
-        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+        return _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
     except Exception as error:
         raise QCompileError(f"cannot import {source}: {describe(error)}") from error
+
+
+def load_attribute(source: str, name: str) -> Any:
+    """`name` from a module or a `.py` file."""
+    module = import_source(source)
     public = {key: value for key, value in vars(module).items() if not key.startswith("__")}
     return look_up(f"name in {source}", name, public)
 

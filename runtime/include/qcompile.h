@@ -43,11 +43,20 @@ QC_API const qc_tensor *qc_output(const qc_model *model, int index);
 /* The name of a class, in UTF-8; NULL if the model names none with that index. */
 QC_API const char *qc_class_name(const qc_model *model, int index);
 
-/* Checks the CPU, allocates all that qc_run needs, and unpacks the weights. `threads` counts the
+/* Checks the CPU, allocates all that qc_run needs, and prepares the weights. `threads` counts the
    caller's own. */
 QC_API qc_status qc_create(const qc_model *model, int threads, qc_instance **instance);
 
-/* `inputs` and `outputs` hold a pointer for each tensor, to `batch` samples one after another. */
+/* How much memory qc_create_in needs; 0 if an argument is bad. */
+QC_API size_t qc_memory_bytes(const qc_model *model, int threads);
+
+/* As qc_create, but it allocates nothing. `memory` may have any alignment and contents, and is the
+   instance's until qc_destroy. */
+QC_API qc_status qc_create_in(const qc_model *model, int threads, void *memory, size_t bytes,
+                              qc_instance **instance);
+
+/* `inputs` and `outputs` hold a pointer for each tensor, to `batch` samples one after another.
+   An input that holds a NaN or an infinity is an error, after which the outputs mean nothing. */
 QC_API qc_status qc_run(qc_instance *instance, const float *const *inputs, float *const *outputs,
                         size_t batch);
 

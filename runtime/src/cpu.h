@@ -3,7 +3,9 @@
 
 #include <stdbool.h>
 
-/* Whether the CPU and the operating system support a feature, by its name in LLVM. */
-bool qc_cpu_has(const char *feature);
+#include "program.h"
+
+/* Whether the CPU and the operating system support a feature. */
+bool qc_cpu_has(const qc_feature *feature);
 
 #endif

@@ -2,19 +2,36 @@
 #ifndef QCOMPILE_POOL_H
 #define QCOMPILE_POOL_H
 
-typedef struct qc_pool qc_pool;
+#include <stdatomic.h>
 
-/* Starts `workers` threads; NULL if that fails. */
-qc_pool *qc_pool_create(int workers);
-
-/* Whether the pool's threads are in this process, which after a fork they are not. */
-int qc_pool_is_alive(const qc_pool *pool);
+#include "port.h"
 
 typedef void qc_job(const void *context, int part, int parts);
+
+/* A zeroed pool has no threads. */
+typedef struct {
+  /* Written only while no part is unclaimed or running. */
+  qc_job *job;
+  const void *context;
+  int parts;
+
+  atomic_int unclaimed, unfinished, sleepers;
+  atomic_bool stopping;
+  qc_port_monitor monitor;
+  long process;
+  int workers;
+  qc_port_thread *threads; /* NULL while it is stopped */
+} qc_pool;
+
+/* Starts a worker in each of `count` threads, which the caller owns. False if that fails. */
+bool qc_pool_start(qc_pool *pool, qc_port_thread *threads, int count);
+
+/* Whether the pool's threads are in this process, which after a fork they are not. */
+bool qc_pool_is_alive(const qc_pool *pool);
 
 /* Runs each of the job's parts once, on the workers and the calling thread. */
 void qc_pool_run(qc_pool *pool, qc_job *job, const void *context, int parts);
 
-void qc_pool_destroy(qc_pool *pool);
+void qc_pool_stop(qc_pool *pool);
 
 #endif

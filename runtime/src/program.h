@@ -9,9 +9,10 @@
 /* The memory that one sample's kernels work on. */
 typedef struct {
   uint8_t *arena;
-  const uint8_t *weights;
+  uint8_t *weights; /* those that were made at load */
   const void **inputs;
   float **outputs;
+  int32_t *bad_inputs; /* a flag for each, which a kernel sets if it reads a NaN or an infinity */
 } qc_frame;
 
 /* Runs tasks [begin, end) of a step. No other thread uses `scratch` meanwhile. */
@@ -36,29 +37,27 @@ typedef struct {
   const qc_buffer *buffers; /* those that it writes */
 } qc_step;
 
-typedef enum { QC_FLOAT32, QC_INT32, QC_INT16, QC_INT8, QC_WORDS, QC_NIBBLES } qc_weight_form;
-
-/* A layer's weights are stored as [output][tap][input], and unpacked for its kernel as
-   [block][tap][step][plane][lane][unit]: `width` outputs to a block, `unit` inputs to a step. In
-   the two bit forms, a unit is the bits of one word or byte.
-
-   Quantized weights are a stream of entries: an index of `bits` bits and, above it, a gap of
-   `gap_bits` bits that counts the `common` indices before it. */
+/* An array of few distinct elements, as a stream of entries. An entry is an index into the palette,
+   of `bits` bits, and above it a gap of `gap_bits` bits: how many `common` indices precede it. */
 typedef struct {
-  const void *stored;    /* floats, or else a stream of indices into `table` */
-  const int16_t *table;  /* a level; in the bit forms, one bit for each plane */
-  const int32_t *starts; /* each block's first step; NULL unless the layer has groups */
-  const float *mix;      /* if not NULL, each column of the window as a sum of the stored ones */
-  size_t offset;         /* of the result, in the unpacked weights */
-  qc_weight_form form;
-  int32_t bits, gap_bits, common;
-  int32_t table_stride; /* 0 if all outputs share the table */
-  int32_t outputs, outputs_per_group, taps, rows, stored_columns, inputs;
-  int32_t width, unit, steps, planes;
-  /* If not 0, the bytes in a step. The weights are then followed by a row of 1 + taps * steps
-     int32 for each block: how many of its steps are not all zero, and their numbers. */
-  int32_t listed_step_bytes;
-} qc_layer;
+  const uint8_t *stream;
+  const void *palette;
+  size_t count;
+  uint32_t element_bytes, bits, gap_bits, common;
+} qc_compressed;
+
+/* Makes one layer's weights at load. Weights that need no making are used in place instead. */
+typedef struct {
+  qc_compressed stored; /* its count is 0 if there is nothing to expand */
+  size_t offset;        /* of the result, in the frame's weights */
+  /* If not NULL, this writes the result, and what is stored is first expanded into the arena. */
+  qc_kernel *kernel;
+} qc_setup;
+
+typedef struct {
+  const char *name;
+  unsigned probe[5];
+} qc_feature;
 
 /* A detector's pyramid level, whose outputs are its scores and then its boxes' offsets. */
 typedef struct {
@@ -68,19 +67,20 @@ typedef struct {
 
 /* Two static libraries in one program share the first one's runtime, so this rises with every
    change to these structures. */
-#define QC_PROGRAM_VERSION 1
+#define QC_PROGRAM_VERSION 2
 
 struct qc_model {
   int version;
   const char *target;
-  const char *const *features; /* that the CPU must have; ends with NULL */
-  int input_count, output_count, step_count, layer_count;
+  const qc_feature *features; /* that the CPU must have; the last has no name */
+  int input_count, output_count, step_count, setup_count;
   const qc_tensor *inputs, *outputs;
   const qc_step *steps;
   const qc_step *pixel_step; /* the first step for qc_run_pixels, or NULL */
-  const qc_layer *layers;
+  const qc_setup *setups;
   int samples_at_once; /* each has an arena of its own */
-  size_t arena_bytes, scratch_bytes, unpacked_bytes;
+  size_t arena_bytes, scratch_bytes, made_weight_bytes;
+  size_t setup_bytes; /* the most that a setup expands into the arena */
   int class_count, level_count;
   const char *const *class_names;
   const qc_level *levels;

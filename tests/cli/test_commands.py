@@ -119,11 +119,12 @@ def test_the_report_is_one_page_in_which_names_stay_text(cli, trained):
 def test_tuned_schedules_are_verified_kept_and_reused(cli, trained):
     cli("build", trained, "--tune", 0, "--out", "tuned")
     tunings = json.loads(Path("tunings.json").read_text())
-    assert len(tunings["tilings"]) == 4
+    assert len(tunings["tunings"]) == 4
     cli("build", trained, "--tunings", "tunings.json", "--out", "again")
     assert Path("tuned/libmodel.so").read_bytes() == Path("again/libmodel.so").read_bytes()
 
-    for tiling in tunings["tilings"].values():
+    for (tuning,) in tunings["tunings"].values():
+        tiling = tuning["tile"]
         tiling |= {"rows": 1, "columns": 1, "blocks": 1}
     Path("tunings.json").write_text(json.dumps(tunings))
     cli("build", trained, "--tunings", "tunings.json", "--out", "other")

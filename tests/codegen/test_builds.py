@@ -13,9 +13,9 @@ import qcompile
 from qcompile import QCompileError, ir
 from qcompile.api.building import lower
 from qcompile.api.verification import verify
-from qcompile.codegen.memory import plan_arena
-from qcompile.codegen.steps import plan_steps
-from qcompile.codegen.targets import TARGETS, find_target
+from qcompile.codegen.plan.memory import plan_arena
+from qcompile.codegen.planning import plan_steps
+from qcompile.codegen.targets import INSTRUCTION_SETS, LINUX, Target, find_target
 from qcompile.ir import ops
 from qcompile.models import birealnet18, cnn, resnet20
 from qcompile.runtime import ModuleError, load, read_manifest
@@ -49,13 +49,20 @@ def test_a_build_needs_only_an_old_libc(small, target):
 
 @pytest.mark.parametrize(
     ("target", "cpu", "lacks"),
-    [("arm-dotprod", "cortex-a53", "dotprod"), ("x86", "Nehalem", "avx2")],
+    [
+        ("arm-dotprod", "cortex-a53", "dotprod"),
+        ("armv7", "cortex-a9,neon=off", "neon"),
+        ("x86", "Nehalem", "avx2"),
+    ],
 )
 def test_an_older_cpu_is_refused_at_load(small, target, cpu, lacks):
     require_target("arm" if host_architecture() == "x86_64" else "x86")
-    architecture = TARGETS[target].architecture
+    known = INSTRUCTION_SETS[target].architecture
+    architecture = known.name
     libraries = (
-        [] if architecture == host_architecture() else ["-L", f"/usr/{architecture}-linux-gnu"]
+        []
+        if architecture == host_architecture()
+        else ["-L", f"/usr/{architecture}-linux-gnu{known.abi}"]
     )
     program = qcompile.build(small, target, "build") / "run"
     command = [f"qemu-{architecture}", "-cpu", cpu, *libraries, program, "--time", "0.01"]
@@ -82,7 +89,7 @@ def test_a_build_replaces_only_its_own_files(small):
 
 
 def test_a_failed_build_leaves_nothing(small, monkeypatch):
-    monkeypatch.setattr("qcompile.codegen.linker.OLDEST_GLIBC", "nonsense")
+    monkeypatch.setattr("qcompile.codegen.targets.linux.OLDEST_GLIBC", "nonsense")
     with pytest.raises(QCompileError, match="linking for host failed"):
         qcompile.build(small, out="deep/build")
     assert not list(Path().iterdir())
@@ -131,9 +138,9 @@ def test_buffers_that_are_alive_together_never_overlap():
     offsets, size = plan_arena(steps)
     owners = np.full(size, None)
     for step in steps:
-        for buffer in step.buffers_written:
+        for buffer in step.writes:
             owners[offsets[buffer] :][: buffer.layout.nbytes] = buffer
-        for buffer in (*step.buffers_read, *step.buffers_written):
+        for buffer in (*step.buffers_read, *step.writes):
             assert (owners[offsets[buffer] :][: buffer.layout.nbytes] == buffer).all()
     assert size < sum(buffer.layout.nbytes for buffer in offsets) / 2
 
@@ -155,33 +162,34 @@ def test_birealnet18_is_binary_small_and_fused():
     [("bwn", 1), ("twn", 2), ("dorefa:w=3,a=8", 3), ("qil:w=4,a=4", 4), ("int8", 8)],
 )
 def test_weights_are_stored_at_their_real_width(method, bits):
-    net = prepared(nn.Sequential(nn.Linear(1000, 300)), torch.randn(2, 1000), method)
+    net = prepared(nn.Sequential(nn.Linear(1024, 320)), torch.randn(2, 1024), method)
     folder = qcompile.build(qcompile.freeze(net), out="build")
     stored = json.loads((folder / "manifest.json").read_text())["weight_bytes"]
-    assert 0 <= stored - 300_000 * bits / 8 < 5000
+    assert 0 <= stored - 1024 * 320 * bits / 8 < 5000
     assert (folder / "libmodel.so").stat().st_size < stored + 30_000
 
 
 @pytest.mark.parametrize(
-    ("method", "expected"),
+    ("method", "target", "expected"),
     [
-        ("xnor", "CarrySavePopcount" + 2 * " NibbleLookup" + 3 * " BytePopcount"),
-        ("dorefa:w=1,a=2", "CarrySavePopcount" + 2 * " NibbleLookup" + 3 * " BytePopcount"),
-        ("dorefa:w=2,a=2", "ByteDot NibbleLookup NibbleLookup ByteDot BytePopcount BytePopcount"),
-        ("qil:w=4,a=4", "ByteDot PairedByteDot PairedByteDot ByteDot WideningDot WideningDot"),
-        ("int8", "ByteDot PairedShortDot PairedShortDot ByteDot WideningDot WideningDot"),
+        ("xnor", "x86-avx512", "popcount-carry-save"),
+        ("xnor", "x86", "popcount-nibbles"),
+        ("xnor", "armv7", "popcount-bytes"),
+        ("dorefa:w=1,a=2", "x86-avx512", "popcount-carry-save"),
+        ("dorefa:w=1,a=2", "arm-dotprod", "popcount-bytes"),
+        ("int8:w=4,a=4", "x86-avx512", "direct/vpdpbusd"),
+        ("int8:w=4,a=4", "x86", "direct/pmaddubsw16"),
+        ("int8", "x86-avx512", "direct/vpdpbusd"),
+        ("int8", "x86-sse4", "direct/pmaddwd"),
+        ("bwn", "x86", "lookup"),
     ],
-)  # fmt: skip
-def test_the_cost_model_picks_by_layer_and_target(method, expected):
-    net = prepared(nn.Sequential(nn.Conv2d(128, 64, 3)), torch.randn(1, 128, 6, 6), method)
-    chosen = []
-    for target in TARGETS.values():
-        (step,) = [
-            s for s in plan_steps(lower(qcompile.freeze(net), target), target) if s.microkernel
-        ]
-        assert bool(step.head.note) == (step.microkernel.kind != "popcount")
-        chosen.append(type(step.microkernel).__name__)
-    assert chosen == expected.split()
+)
+def test_the_cost_model_picks_by_layer_and_target(method, target, expected):
+    net = prepared(nn.Sequential(nn.Conv2d(512, 64, 1)), torch.randn(1, 512, 6, 6), method)
+    target = find_target(target)
+    (step,) = [s for s in plan_steps(lower(qcompile.freeze(net), target), target) if s.choice]
+    assert bool(step.head.note) == (step.choice.kernel.arithmetic != "popcount")
+    assert step.choice.kernel.name == expected
 
 
 def test_every_slower_layer_has_its_reason():
@@ -200,9 +208,9 @@ def test_every_slower_layer_has_its_reason():
     ]
 
 
-@pytest.mark.parametrize("extra", [("avxvnni",), ("avx512f", "avx512dq", "avx512bw", "avx512vl")])
-def test_hosts_between_the_named_targets(extra):
-    target = replace(TARGETS["x86"], features=(*TARGETS["x86"].features, *extra))
+@pytest.mark.parametrize("name", ["x86-alder-lake", "x86-skylake"])
+def test_hosts_between_the_named_targets(name):
+    target = Target(INSTRUCTION_SETS[name], LINUX)
     model = nn.Sequential(
         nn.Conv2d(8, 70, 3), nn.BatchNorm2d(70), nn.Conv2d(70, 9, 2), nn.Conv2d(9, 20, 1)
     )

@@ -28,7 +28,7 @@ static const qc_step steps[] = {{copy_in, LENGTH, 5, 8, 1, &padded},
                                 {scribble, LENGTH + 2, 1, 2, 0, &padded}};
 static const int shape[] = {1, LENGTH};
 static const qc_tensor tensor = {2, shape, LENGTH};
-static const char *const no_features[] = {NULL};
+static const qc_feature no_features[] = {{NULL, {0}}};
 
 const qc_model *test_model(void) {
   static const qc_model model = {.version = QC_PROGRAM_VERSION,

@@ -5,8 +5,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "expand.h"
 #include "program.h"
-#include "unpack.h"
 
 #define CHECK(condition)                                                                \
   if (!(condition)) {                                                                   \
@@ -72,21 +72,19 @@ static void pads(void) {
   qc_destroy(instance);
 }
 
-static void unpacks(void) {
-  /* Two filters of three inputs, as 3-bit indices: 1 2 7 and 0 5 3. */
-  const uint8_t stored[] = {0xD1, 0xD1, 0x01, 0, 0, 0};
-  const int16_t table[] = {0, 1, 2, 3, 4, 5, 6, -7};
-  qc_layer layer = {.stored = stored, .table = table, .form = QC_INT8, .bits = 3, .outputs = 2,
-                    .outputs_per_group = 2, .taps = 1, .inputs = 3, .width = 2, .unit = 2,
-                    .steps = 2, .planes = 1};
-  int8_t bytes[8] = {0};
-  qc_unpack(&layer, (uint8_t *)bytes);
-  CHECK(memcmp(bytes, (int8_t[]){1, 2, 0, 5, -7, 0, 3, 0}, sizeof bytes) == 0);
+static void expands(void) {
+  /* 3-bit indices: 1 2 7 0 5 3. */
+  const uint8_t stream[] = {0xD1, 0xD1, 0x01, 0, 0, 0};
+  const int16_t palette[] = {0, 1, 2, 3, 4, 5, 6, -7};
+  qc_compressed stored = {.stream = stream, .palette = palette, .count = 6, .element_bytes = 2, .bits = 3};
+  int16_t found[6];
+  qc_expand(&stored, found);
+  CHECK(memcmp(found, (int16_t[]){1, 2, -7, 0, 5, 3}, sizeof found) == 0);
 
-  layer.form = QC_WORDS, layer.unit = 32, layer.steps = 1, layer.planes = 2;
-  uint32_t words[4] = {0};
-  qc_unpack(&layer, (uint8_t *)words);
-  CHECK(memcmp(words, (uint32_t[]){5, 6, 2, 4}, sizeof words) == 0);
+  /* The same bits as a 1-bit index under a 2-bit gap. */
+  stored.count = 3, stored.bits = 1, stored.gap_bits = 2, stored.common = 4;
+  qc_expand(&stored, found);
+  CHECK(memcmp(found, (int16_t[]){1, 4, 0}, 3 * sizeof *found) == 0);
 }
 
 static void refuses(void) {
@@ -96,7 +94,7 @@ static void refuses(void) {
   CHECK(qc_create(NULL, 1, &instance) == QC_BAD_ARGUMENT);
 
   qc_model model = *test_model();
-  model.features = (const char *[]){"telepathy", NULL};
+  model.features = (qc_feature[]){{"telepathy", {0x7FFF, 31, 0, 31}}, {NULL, {0}}};
   CHECK(qc_create(&model, 1, &instance) == QC_UNSUPPORTED_CPU);
   CHECK(strstr(qc_last_error(), "telepathy"));
 
@@ -113,6 +111,25 @@ static _Thread_local int allocations;
 void *__real_malloc(size_t size), *__real_calloc(size_t count, size_t size);
 void *__wrap_malloc(size_t size) { return allocations++, __real_malloc(size); }
 void *__wrap_calloc(size_t count, size_t size) { return allocations++, __real_calloc(count, size); }
+
+void *__real_mmap(void *at, size_t size, int access, int flags, int file, off_t offset);
+void *__wrap_mmap(void *at, size_t size, int access, int flags, int file, off_t offset) {
+  return allocations++, __real_mmap(at, size, access, flags, file, offset);
+}
+
+static void borrows_memory(void) {
+  size_t bytes = qc_memory_bytes(test_model(), 2);
+  uint8_t *memory = malloc(bytes + 1);
+  memset(memory, 0xFF, bytes + 1);
+  qc_instance *instance;
+  CHECK(qc_create_in(test_model(), 2, memory, bytes - 1, &instance) == QC_BAD_ARGUMENT);
+  int at_start = allocations;
+  CHECK(qc_create_in(test_model(), 2, memory + 1, bytes, &instance) == QC_OK);
+  run_and_check(instance, 0);
+  qc_destroy(instance);
+  CHECK(allocations == at_start);
+  free(memory);
+}
 
 static void allocates_once(void) {
   qc_instance *instance = create(2);
@@ -148,6 +165,7 @@ static void sleeps(void) {
 static void forks(void) {
   qc_instance *instance = create(3);
   run_and_check(instance, 0);
+  usleep(100000); /* A thread that is still starting may hold a lock of the sanitizer's. */
   pid_t child = fork();
   run_and_check(instance, 1);
   qc_destroy(instance);
@@ -159,7 +177,7 @@ static void forks(void) {
 int main(int count, char **arguments) {
 #define CASE(name) \
   if (count == 2 && strcmp(arguments[1], #name) == 0) return name(), 0;
-  CASE(describes) CASE(computes) CASE(pads) CASE(unpacks) CASE(refuses)
-  CASE(allocates_once) CASE(instances) CASE(sleeps) CASE(forks)
+  CASE(describes) CASE(computes) CASE(pads) CASE(expands) CASE(refuses)
+  CASE(allocates_once) CASE(borrows_memory) CASE(instances) CASE(sleeps) CASE(forks)
   return 2;
 }

@@ -133,7 +133,7 @@ class Sigmoid(Elementwise):
         return np.exp(-np.logaddexp(np.float32(0), -x))
 
 
-class _Broadcasting(Elementwise):
+class Broadcasting(Elementwise):
     def infer(self, *operands: TensorType) -> TensorType:
         require(len(operands) == 2, f"expected 2 inputs, got {len(operands)}")
         a, b = operands
@@ -146,7 +146,7 @@ class _Broadcasting(Elementwise):
 
 
 @dataclass(frozen=True, eq=False)
-class Add(_Broadcasting):
+class Add(Broadcasting):
     """Of floats, or of two integer tensors of one shape."""
 
     name = "add"
@@ -162,7 +162,7 @@ class Add(_Broadcasting):
 
 
 @dataclass(frozen=True, eq=False)
-class Multiply(_Broadcasting):
+class Multiply(Broadcasting):
     name = "multiply"
 
     def evaluate(self, node: Node, a: Array, b: Array) -> Array:

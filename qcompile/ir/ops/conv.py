@@ -73,7 +73,9 @@ class Convolution(Op):
         patches = sliding_window_view(grouped, (window.extent(0), window.extent(1)), axis=(1, 2))
         (sy, sx), (dy, dx) = window.stride, window.dilation
         patches = patches[:, ::sy, ::sx, :, :, ::dy, ::dx].transpose(3, 0, 1, 2, 5, 6, 4)
-        sums = patches.reshape(self.groups, -1, self.fan_in) @ filters.transpose(0, 2, 1)
+        sums = patches.reshape(
+            self.groups, len(x) * node.type.pixels, self.fan_in
+        ) @ filters.transpose(0, 2, 1)
         result = sums.transpose(1, 0, 2).reshape(len(x), *node.type.shape)
         return result.astype(node.type.dtype, copy=False)
 

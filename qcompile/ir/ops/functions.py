@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompile.ir.graph import Node
-from qcompile.ir.ops.arithmetic import Elementwise, _Broadcasting
+from qcompile.ir.ops.arithmetic import Broadcasting, Elementwise
 from qcompile.ir.types import Array, require
 
 
@@ -98,7 +98,7 @@ class DivideBy(Elementwise):
 
 
 @dataclass(frozen=True, eq=False)
-class Divide(_Broadcasting):
+class Divide(Broadcasting):
     name = "divide"
 
     @np.errstate(all="ignore")
@@ -107,7 +107,7 @@ class Divide(_Broadcasting):
 
 
 @dataclass(frozen=True, eq=False)
-class Maximum(_Broadcasting):
+class Maximum(Broadcasting):
     name = "maximum"
 
     def evaluate(self, node: Node, a: Array, b: Array) -> Array:

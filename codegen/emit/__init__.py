@@ -1,0 +1,1 @@
+"""Writes a program as the files of a build."""

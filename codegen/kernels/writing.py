@@ -1,0 +1,51 @@
+"""Writes a step, with the steps that are chained into it, as one function in TVM's tensor IR."""
+
+from functools import partial
+
+from qcompile.codegen.kernels.conv import Convolution
+from qcompile.codegen.kernels.ports import export, ingest
+from qcompile.codegen.kernels.registry import row_kernel, tensor_kernel
+from qcompile.codegen.kernels.rings import BandMaker, feed
+from qcompile.codegen.plan.steps import Step
+from qcompile.codegen.tir import Builder
+from qcompile.ir import Op, ops
+
+
+def takes_epilogue(op: Op) -> bool:
+    return isinstance(op, ops.Input | ops.Convolution) or row_kernel.covers(op)
+
+
+def makes_rows(step: Step) -> bool:
+    return step.choice is not None or row_kernel.covers(step.head.op)
+
+
+def write_kernel(step: Step) -> Builder:
+    k = Builder()
+    if step.port:
+        (export if step.source else ingest)(k, step)
+    elif step.choice:
+        Convolution(k, step, _feeders(k, step)).write_all()
+    elif makes_rows(step):
+        make_row = _band_maker(k, step)
+        with k.tasks(step.band_count) as y:
+            make_row(y)
+    else:
+        tensor_kernel.function_for(step.head.op)(k, step, step.head.op)
+    return k
+
+
+def _feeders(k: Builder, step: Step) -> list[BandMaker]:
+    return [feed(k, step, _band_maker(k, step.producer))] if step.producer else []
+
+
+def _band_maker(k: Builder, step: Step) -> BandMaker:
+    feeders = _feeders(k, step)
+    if step.choice:
+        return Convolution(k, step, feeders).write_band
+    makers = [*feeders, partial(row_kernel.function_for(step.head.op), k, step, step.head.op)]
+
+    def make_row(y: object) -> None:
+        for make in makers:
+            make(y)
+
+    return make_row

@@ -1,0 +1,1 @@
+"""Divides a lowered graph into steps, and gives their tensors memory."""

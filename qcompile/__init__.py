@@ -8,20 +8,27 @@ from qcompile.errors import QCompileError
 if TYPE_CHECKING:
     from qcompile.api.building import build
     from qcompile.api.exchange import export, import_onnx
+    from qcompile.api.freezing import freeze
     from qcompile.api.preparation import prepare
-    from qcompile.frontend.torch.freezer import freeze
+    from qcompile.api.tuning import tune
+    from qcompile.api.verification import verify
     from qcompile.methods import Method
     from qcompile.quantizers import calibrate
+
+    __version__: str
 
 __all__ = [
     "Method",
     "QCompileError",
+    "__version__",
     "build",
     "calibrate",
     "export",
     "freeze",
     "import_onnx",
     "prepare",
+    "tune",
+    "verify",
 ]
 
 # Imported on first use, so that the runtime and --help load neither torch nor TVM.
@@ -30,9 +37,11 @@ _HOMES = {
     "build": "api.building",
     "calibrate": "quantizers",
     "export": "api.exchange",
-    "freeze": "frontend.torch.freezer",
+    "freeze": "api.freezing",
     "import_onnx": "api.exchange",
     "prepare": "api.preparation",
+    "tune": "api.tuning",
+    "verify": "api.verification",
 }
 _PACKAGES = {
     "codegen",
@@ -48,6 +57,8 @@ _PACKAGES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("qcompile")
     if name in _PACKAGES:
         return import_module(f"qcompile.{name}")
     if name in _HOMES:

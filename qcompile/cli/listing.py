@@ -38,17 +38,17 @@ def _installed(kind: str, built_in: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _describe(kind: Any) -> tuple[str, str]:
+    """A dataclass's options with their defaults, and the first line of its docstring."""
+
     def text(value: object) -> str:
-        return (
-            "/".join(map(str, value))
-            if isinstance(value, tuple)
-            else f"{value:.4g}"
-            if isinstance(value, float)
-            else str(value)
-        )
+        if isinstance(value, tuple):
+            return "/".join(map(str, value))
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
 
     options = (
-        option.name if option.default in (MISSING, ()) else f"{option.name}={text(option.default)}"
+        option.name
+        if option.default in (MISSING, None, ())
+        else f"{option.name}={text(option.default)}"
         for option in fields(kind)
         if option.name not in _NOT_OPTIONS
     )

@@ -51,7 +51,7 @@ class SignWeights(WeightQuantizer):
     def forward(self, weight: Tensor) -> Quantized:
         if self.training and self.suspended:
             return Quantized(weight, 1.0, BINARY)
-        if self.training:
+        if self.training and isinstance(weight, nn.Parameter) and weight.requires_grad:
             weight.data.clamp_(-1, 1)  # beyond this no gradient would ever bring it back
         if self.scale is None:
             return Quantized(trainable_sign(weight), 1.0, BINARY)

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from qcompile import ir
+from qcompile.common.integers import ceil_div
 from qcompile.ir import Array, Node, ops
 
 COLUMNS, PANEL_INCHES, MOST_PANELS, EPOCHS_SHOWN, MOST_MARKED_LEVELS = 3, (3.6, 2.4), 60, 4, 32
@@ -17,7 +18,7 @@ MOST_LEGEND_ENTRIES = 6
 
 def _panels(titles: Sequence[str], height: float = PANEL_INCHES[1]) -> tuple[Figure, list[Axes]]:
     titles = titles[:MOST_PANELS]
-    rows = -(-len(titles) // COLUMNS)
+    rows = ceil_div(len(titles), COLUMNS)
     figure = Figure((COLUMNS * PANEL_INCHES[0], rows * height), layout="constrained")
     panels = [figure.add_subplot(rows, COLUMNS, number + 1) for number in range(len(titles))]
     for panel, title in zip(panels, titles, strict=True):
@@ -47,7 +48,7 @@ def curves(rows: Sequence[dict[str, float]]) -> Figure | None:
 
 
 def histograms(epochs: Sequence[dict[str, Any]]) -> Figure | None:
-    """The weights that train, at a few epochs."""
+    """Each layer's real weights, at a few epochs."""
     if not (epochs and epochs[0]):
         return None
     figure, panels = _panels(list(epochs[0]))
@@ -59,6 +60,35 @@ def histograms(epochs: Sequence[dict[str, Any]]) -> Figure | None:
             panel.stairs(counts, edges, fill=last, alpha=0.8, label=f"epoch {epoch + 1}")
         panel.set_yscale("log")
     panels[0].legend(fontsize=7, frameon=False)
+    return figure
+
+
+def trade_off(costs: dict[str, Any]) -> Figure:
+    """The accuracy that `quantize` expects to lose at each speed, and the plans that it tried."""
+    figure = Figure((7, 3.6), layout="constrained")
+    panel = figure.add_subplot(
+        xlabel=f"estimated ms on {costs['target']}", ylabel="estimated points lost"
+    )
+    for key, style, label in (("curve", "-", "predicted"), ("tried", "o", "tried")):
+        if points := costs[key]:
+            panel.plot([x["ms"] for x in points], [x["drop"] for x in points], style, label=label)
+    panel.plot(costs["float_estimated_ms"], 0, "ks", label="float")
+    panel.plot(costs["estimated_ms"], costs["estimated_drop"], "r*", ms=14, label="this run")
+    panel.legend(frameon=False)
+    panel.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def layer_errors(layers: Sequence[dict[str, Any]]) -> Figure:
+    """A bar for each layer, labelled with its widths."""
+    figure = Figure((7, 0.8 + 0.2 * len(layers)), layout="constrained")
+    panel = figure.add_subplot(xlabel="error, % of the deviation of the layer's output")
+    bars = panel.barh(range(len(layers)), [100 * layer["error"] for layer in layers])
+    panel.bar_label(bars, [layer["bits"] for layer in layers], fontsize=8, padding=3)
+    names = [layer["name"] for layer in layers]
+    panel.set_yticks(range(len(layers)), names, fontsize=8, parse_math=False)
+    panel.set_ylim(len(layers), -1)
+    panel.spines[["top", "right"]].set_visible(False)
     return figure
 
 
@@ -88,7 +118,7 @@ def codebooks(graph: ir.Graph) -> Figure | None:
 
 
 def channel_graphs(graph: ir.Graph) -> Figure | None:
-    """Where a layer's integer sums are added to, by way of their own thresholds."""
+    """For each layer whose channels adjust each other's sums, which adjusts which."""
     matrices: dict[Node, Array] = {}
     for node in graph.nodes:
         chain = ir.match(node, ops.Conv, ops.Decode, ops.Threshold, ops.Conv)

@@ -32,10 +32,12 @@ img { max-width: 100% } div { overflow-x: auto } table { border-collapse: collap
 th, td { padding: .2em 1.2em .2em 0; text-align: left; border-bottom: 1px solid #e2e5ea }
 .number { text-align: right; font-variant-numeric: tabular-nums }
 </style>"""
+_DRAWN = ("layers", "tried", "curve")
 _LAYER_COLUMNS = {
     "name": "layer",
     "weight_bits": "weight bits",
     "activation_bits": "input bits",
+    "error": "error",
     "macs": "MACs",
     "weight_bytes": "bytes",
     "kernel": "kernel",
@@ -48,46 +50,57 @@ def write_report(run: Run, build: Path | None, out: Path) -> Path:
     """A run that is still training gets its curves and histograms so far."""
     if out.exists() and not out.read_bytes().startswith(_HEAD.encode()):
         raise QCompileError(f"{out} exists, and is not a report; choose another --out")
-    record, title = run.record(), escape(run.folder.resolve().name)
+    title = escape(run.folder.resolve().name)
+    sections = _sections(run, build).items()
+    body = "".join(f"<h2>{heading}</h2>\n{html}\n" for heading, html in sections if html)
+    with staged(out) as draft:
+        page = f"{_HEAD}<title>{title}</title>\n{_STYLE}\n<h1>{title}</h1>\n{body}</html>\n"
+        draft.write_text(page, "utf-8", "replace")
+    return out
+
+
+def _sections(run: Run, build: Path | None) -> dict[str, str]:
+    """Each heading's HTML, which is empty where the run has nothing to show."""
+    record = run.record()
     graph = run.graph() if "results" in record else None
     summary = _measured(build) if build else ir.summarize(graph) if graph else {}
-    layers = summary.pop("layers", [])
-    results = {
-        f"{split} {key}": x
-        for split, scores in record.get("results", {}).items()
-        for key, x in scores.items()
+    layers, costs = summary.pop("layers", []), record.get("quantization", {})
+    errors = {layer["name"]: layer["error"] for layer in costs.get("layers", ())}
+    layers = [x | {"error": errors[x["name"]]} if x["name"] in errors else x for x in layers]
+    scores = {
+        f"{split} {key}": score
+        for split, metrics in record.get("results", {}).items()
+        for key, score in metrics.items()
     }
-    headline = {key.replace("_", " "): value for key, value in (results | summary).items()}
+    headline = {key.replace("_", " "): value for key, value in (scores | summary).items()}
     columns = [key for key in _LAYER_COLUMNS if any(key in layer for layer in layers)]
-    settings = {
-        key: value for key, value in record["recipe"].items() if value not in (None, [])
-    } | record["versions"]
-    sections = {
+    return {
         "Results": _table(list(headline), [list(headline.values())] if headline else []),
+        "Cost of quantizing": _pairs("figure", {k: v for k, v in costs.items() if k not in _DRAWN}),
+        "Accuracy against time": _image(figures.trade_off(costs) if costs else None),
+        "Each layer's error": _image(figures.layer_errors(costs["layers"]) if costs else None),
         "Training": _image(figures.curves(_rows(run.metrics_file))),
         "Layers": _table(
             [_LAYER_COLUMNS[key] for key in columns],
-            [[x.get(key, "") for key in columns] for x in layers],
+            [[layer.get(key, "") for key in columns] for layer in layers],
         ),
         "Weights before quantization": _image(figures.histograms(_rows(run.histograms_file))),
         "Codebooks": _image(figures.codebooks(graph) if graph else None),
         "Channel graphs": _image(figures.channel_graphs(graph) if graph else None),
-        "Recipe": _table(
-            ["setting", "value"],
-            [
-                [k, ", ".join(map(str, v)) if isinstance(v, list) else str(v)]
-                for k, v in settings.items()
-            ],
-        ),
+        "Recipe": _pairs("setting", record.get("quantize", record["recipe"]) | record["versions"]),
     }
-    body = "".join(f"<h2>{heading}</h2>\n{html}\n" for heading, html in sections.items() if html)
-    with staged(out) as draft:
-        draft.write_text(
-            f"{_HEAD}<title>{title}</title>\n{_STYLE}\n<h1>{title}</h1>\n{body}</html>\n",
-            "utf-8",
-            "replace",
-        )
-    return out
+
+
+def _pairs(heading: str, values: dict[str, Any]) -> str:
+    """A table with a row for each value that is set."""
+
+    def text(value: object) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(str, value))
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    rows = [[key, text(value)] for key, value in values.items() if value not in (None, [])]
+    return _table([heading, "value"], rows)
 
 
 def _measured(build: Path) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def _place(draft: Path, folder: Path) -> None:
     for name in (MANIFEST, *obsolete):
         (folder / name).unlink(missing_ok=True)
     for name in sorted(new, key=lambda name: name == MANIFEST):
-        move(draft / name, folder / name)
+        move(draft / name, folder.resolve() / name)
     (folder / JOURNAL).unlink()
 
 

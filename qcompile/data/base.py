@@ -116,6 +116,7 @@ class Data:
     is_pixels: bool = True  # False for samples that are ready for the model as they are
     centre: float = 1.0  # the share of an image's shorter side that evaluation keeps
     task: str = "classification"  # the name of the task that its labels are for
+    has_class_names: bool = False  # whether even a class called "7" is a name, not a position
     white_level: int | None = None  # the value of white in its images of more than 8 bits
     ignore_label: int | None = None  # the value in its masks that means unlabelled
     unsplit: Split | None = None  # all the images, if they came without a test split

@@ -16,9 +16,13 @@ def find_classes(names: Sequence[str], known: Sequence[str]) -> list[int | None]
     return [exact.get(name, folded.get(name.casefold())) for name in names]
 
 
-def are_comparable(names: Sequence[str], known: Sequence[str]) -> bool:
-    """False if one side has names and the other only numbers, so that only order can match them."""
-    return bool(known) and _are_numbers(names) == _are_numbers(known)
+def are_comparable(data: Data, known: Sequence[str]) -> bool:
+    """False if one side has names and the other only positions, so that only order can match."""
+    if not known:
+        return False
+    if _are_numbers(known):
+        return _are_numbers(data.classes)
+    return data.has_class_names or not _are_numbers(data.classes)
 
 
 def in_models_order(data: Data, known: Sequence[str], count: int) -> Data:
@@ -27,18 +31,19 @@ def in_models_order(data: Data, known: Sequence[str], count: int) -> Data:
     if tuple(known) == names:
         return data
     classes = known or list(map(str, range(count)))
-    if are_comparable(names, known):
+    if are_comparable(data, known):
         places = find_classes(names, known)
         if unknown := [name for name, place in zip(names, places, strict=True) if place is None]:
             raise QCompileError(f"the model was not trained on the classes {listed(unknown)}")
         return data.renumbered([place for place in places if place is not None], classes)
-    if len(names) == len(classes):
+    is_ambiguous = _are_numbers(names) and list(names) != sorted(names, key=int)  # 10 before 2
+    if len(names) == len(classes) and not is_ambiguous:
         return data.renumbered(range(len(names)), classes)
-    if _are_numbers(names) and max(map(int, names)) < len(classes):
+    if _are_numbers(names) and not is_ambiguous and max(map(int, names)) < len(classes):
         return data.renumbered(list(map(int, names)), classes)
     raise QCompileError(
-        f"the model has {len(classes)} classes and the data {len(names)}, and no names match "
-        "them up; name the model's with `build --classes`"
+        f"nothing says which of the model's {len(classes)} classes are the data's {listed(names)}; "
+        "name the model's with `build --classes`"
     )
 
 

@@ -66,7 +66,9 @@ def load(root: Path, reading: Reading) -> Data:
         centre = PHOTO_CENTRE if min(sides) > SMALL_SIDE and sizes != {shape[1:]} else 1.0
     white_level = reading.white_level or survey.find_white_level(_images(train, *held_out))
     splits = [FileSplit(part, classes, shape, centre, white_level) for part in (train, *held_out)]
-    data = Data.of_files(splits, classes, centre=centre, white_level=white_level)
+    data = Data.of_files(
+        splits, classes, has_class_names=True, centre=centre, white_level=white_level
+    )
     return data if held_out else split_off_test(data, splits[0].labels)
 
 

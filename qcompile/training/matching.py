@@ -18,7 +18,7 @@ def in_initial_order(data: Data, initial: Initial, only_calibrates: bool) -> Dat
 
     Classes of new names take the outputs that are left, in order; so one renamed keeps its own.
     """
-    if not are_comparable(data.classes, initial.classes):
+    if not are_comparable(data, initial.classes):
         return data
     places = find_classes(data.classes, initial.classes)
     new = [name for name, place in zip(data.classes, places, strict=True) if place is None]
@@ -50,7 +50,7 @@ def fit_classes(
     has such rows for each of its anchors.
     """
     fitted = dict(given)
-    places = find_classes(classes, known) if are_comparable(classes, known) else []
+    places = find_classes(classes, known)
     shared = {new: old for new, old in enumerate(places) if old is not None}
     for key in given.keys() & own.keys() if shared else ():
         source, target = given[key], own[key]

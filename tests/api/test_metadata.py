@@ -85,8 +85,10 @@ def test_a_version_1_run_on_ready_floats_forgets_its_invented_preprocessing():
     [
         (["dog", "cow", "cat"], ("Cat", "dog"), [2, 0]),
         ([], ("cat", "cow", "dog"), [0, 1, 2]),
-        (["dog", "cow", "cat"], ("0", "2"), [0, 2]),
-        ([], ("cat", "dog"), "no names match them up"),
+        ([], ("0", "2"), [0, 2]),
+        ([], ("1", "10", "2"), "nothing says which"),
+        (["dog", "cow", "cat"], ("0", "1", "2"), "not trained on the classes 0, 1, 2"),
+        ([], ("cat", "dog"), "nothing says which"),
         (["dog", "cow", "cat"], ("cat", "fox"), "not trained on the classes fox"),
     ],
 )

@@ -24,7 +24,7 @@ Predict = Callable[[Array], Any]
 """From a batch to the model's output, or a tuple of its outputs."""
 
 VALUES_PER_BATCH = 200_000
-VALUES_WORTH_A_BUILD = 5e8  # the interpreter computes about this many while a build is made
+VALUES_WORTH_A_BUILD = 1e9  # the interpreter computes about this many while a build is made
 
 
 @dataclass(frozen=True)

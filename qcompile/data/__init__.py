@@ -1,10 +1,11 @@
-"""Data sets, from a name, a path or a factory. Nothing here needs PyTorch."""
+"""Data sets, from a name, a path or a factory. Nothing here needs PyTorch.
+
+The formats' readers are imported when data is loaded, so that `qcompile run` starts without them.
+"""
 
 from dataclasses import replace
 from pathlib import Path
 
-from qcompile.common import specs
-from qcompile.data import arrays, cifar, coco, downloads, folders, idx, masks, voc
 from qcompile.data.base import Data, Reading, Split
 from qcompile.data.preprocess import Preprocess
 from qcompile.errors import QCompileError, unknown_name
@@ -25,6 +26,9 @@ def load_data(
     `white_level` is the value of white in images of more than 8 bits, and `ignore_label` the value
     in masks that means unlabelled. Whatever is None is chosen to suit the data.
     """
+    from qcompile.common import specs
+    from qcompile.data import arrays, downloads
+
     reading = Reading(shape, centre, white_level, ignore_label)
     if spec == "digits":
         return arrays.digits()
@@ -43,11 +47,15 @@ def load_data(
 
 def labels_whole_images(spec: str) -> bool:
     """False for boxes and masks, whose images should not be cut to a classifier's size."""
+    from qcompile.data import coco, masks, voc
+
     path = Path(spec).expanduser()
     return not any(layout.recognises(path) for layout in (voc, coco, masks))
 
 
 def _load_path(path: Path, reading: Reading) -> Data:
+    from qcompile.data import arrays, cifar, coco, folders, idx, masks, voc
+
     if path.suffix.lower() == ".npz":
         return arrays.load_npz(path)
     for layout in (idx, cifar):

@@ -1,6 +1,7 @@
 """Data that is already arrays: the UCI digits, `.npz` files and PyTorch data sets."""
 
 import zipfile
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,10 @@ _KEYS = ("x_train", "y_train", "x_test", "y_test")
 
 def digits() -> Data:
     """The 1,797 8x8 digits that ship with scikit-learn, a fifth of them held out."""
-    from sklearn.datasets import load_digits
-
-    bundle = load_digits()
-    whole = ArraySplit(bundle.images[:, None], bundle.target, full_scale=16)
+    # Importing scikit-learn to ask for this file would take longer than reading it many times.
+    path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(path), delimiter=",")
+    whole = ArraySplit(rows[:, :-1].reshape(-1, 1, 8, 8), rows[:, -1], full_scale=16)
     return _split_off_test(whole, numbered_classes(whole.labels), is_pixels=True)
 
 

@@ -203,3 +203,20 @@ def test_an_archive_is_unpacked(server):
             archive.addfile(member, io.BytesIO(batch))
     server()
     assert_holds(load_data("mnist").test, COLOUR)
+
+
+def test_the_digits_are_scikit_learns():
+    from sklearn.datasets import load_digits
+
+    whole, theirs = load_data("digits").train.whole, load_digits()
+    assert (whole.samples[:, 0] == theirs.images).all() and (whole.labels == theirs.target).all()
+
+
+def test_a_dataset_of_pillow_images_is_pixels():
+    Path("mine.py").write_text(
+        "from PIL import Image\n"
+        "def make(): return [(Image.new('RGB', (5, 4), (255, 0, 51)), n % 2) for n in range(5)]"
+    )
+    data = load_data("mine.py:make")
+    assert data.is_pixels and data.train.shape == (3, 4, 5)
+    assert data.test.load(np.arange(1))[0][0, :, 0, 0] == pytest.approx([1, 0, 0.2])

@@ -155,12 +155,14 @@ def save_image(path, pixels, **options):
     image.save(path, **options)
 
 
-def image_folders(root, classes=("cat", "dog"), side=12, count=6, splits=("train", "test")):
+def image_folders(
+    root, classes=("cat", "dog"), side=12, count=6, splits=("train", "test"), suffix=".png"
+):
     """Classes that differ in brightness."""
     random = np.random.default_rng(0)
     for split, (label, name), number in product(splits, enumerate(classes), range(count)):
         pixels = random.integers(0, 60, (side, side, 3)) + 190 * label // max(1, len(classes) - 1)
-        save_image(Path(root) / split / name / f"{number}.png", pixels.astype(np.uint8))
+        save_image(Path(root) / split / name / f"{number}{suffix}", pixels.astype(np.uint8))
     return str(root)
 
 

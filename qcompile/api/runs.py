@@ -11,6 +11,7 @@ from typing import Any
 from qcompile import ir
 from qcompile.common.files import SCRATCH_PREFIX, staged
 from qcompile.common.locks import locked
+from qcompile.common.upgrades import with_version_1_scales
 from qcompile.errors import QCompileError, check_format
 from qcompile.ir.storage import STRUCTURE
 
@@ -21,6 +22,8 @@ LATEST = RUNS / "latest"
 
 @dataclass(frozen=True)
 class Run:
+    """The folder that `train` or `quantize` writes, and the files in it."""
+
     folder: Path
 
     @classmethod
@@ -111,6 +114,7 @@ class Run:
             draft.write_text(json.dumps({**record, "version": FORMAT_VERSION}, indent=2) + "\n")
 
     def graph(self) -> ir.Graph:
+        """The frozen model."""
         if (self.folder / STRUCTURE).is_file():
             graph = ir.load(self.folder)
             if self.exists() and self.record().get("preprocess", {}) is None:
@@ -147,6 +151,7 @@ def _new_folder(name: str) -> Path:
 def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
     """Version 1 stored a mean of 0 and a deviation of 1 where it did not know them."""
     recipe, stored = record["recipe"], record["preprocess"]
+    record = {**record, "recipe": {**recipe, "method": with_version_1_scales(recipe["method"])}}
     is_given = recipe["mean"] or recipe["std"]
     if not is_given and (stored["mean"], stored["std"]) == ([0], [1]):
         return {**record, "preprocess": None}

@@ -37,8 +37,12 @@ def load_npz(path: Path) -> Data:
     is_pixels = x_train.dtype == np.uint8
     if is_pixels != (x_test.dtype == np.uint8):
         raise QCompileError(f"{path}: x_train is {x_train.dtype}, but x_test is {x_test.dtype}")
+    if x_train.shape[1:] != x_test.shape[1:]:
+        raise QCompileError(f"{path}: x_train is {x_train.shape}, but x_test is {x_test.shape}")
+    if not all(x.dtype.kind in "iufb" and np.isfinite(x).all() for x in (x_train, x_test)):
+        raise QCompileError(f"{path}: a sample holds something that is not a finite number")
     train, test = (
-        ArraySplit(_channels_first(x, is_pixels), _labels(y, path), 255 if is_pixels else 1)
+        ArraySplit(_channels_first(x, is_pixels), _checked_labels(y, path), 255 if is_pixels else 1)
         for x, y in ((x_train, y_train), (x_test, y_test))
     )
     return Data(train, test, numbered_classes(train.labels, test.labels), is_pixels=is_pixels)
@@ -52,7 +56,7 @@ def _channels_first(samples: Array, is_pixels: bool) -> Array:
     return samples
 
 
-def _labels(labels: Array, source: object) -> Array:
+def _checked_labels(labels: Array, source: object) -> Array:
     numbers = labels.dtype.kind in "iufb" and labels.size == len(labels)
     if not (numbers and (labels >= 0).all() and (labels % 1 == 0).all()):
         raise QCompileError(f"{source}: each label must be one class number, from 0")

@@ -112,7 +112,7 @@ class Data:
     test: Split
     classes: tuple[str, ...]
     validation: Split | None = None
-    augment: tuple[Augmentation, ...] = ()  # what suits it, unless the recipe says otherwise
+    augment: tuple[Augmentation, ...] = ()  # used unless the recipe names its own
     is_pixels: bool = True  # False for samples that are ready for the model as they are
     centre: float = 1.0  # the share of an image's shorter side that evaluation keeps
     task: str = "classification"  # the name of the task that its labels are for

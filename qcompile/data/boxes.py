@@ -4,12 +4,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from qcompile.data import survey
 from qcompile.data.base import Data, Reading, Split
-from qcompile.data.images import letterbox, open_image
+from qcompile.data.images import letterbox, open_image, upright_size
 from qcompile.data.splitting import split_off_test
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
@@ -72,7 +73,7 @@ class BoxSplit(Split):
             pixels, scale, shift = letterbox(image, self.shape, zoom, place)
         objects = entry.objects.copy()
         objects[:, :4] = objects[:, :4] * np.tile(stated, 2) * scale + shift
-        return pixels, _within(objects, (self.shape[2], self.shape[1]))
+        return pixels, _clipped_to(objects, (self.shape[2], self.shape[1]))
 
 
 def assemble(splits: Sequence[list[Annotated]], classes: Sequence[str], reading: Reading) -> Data:
@@ -91,7 +92,9 @@ def assemble(splits: Sequence[list[Annotated]], classes: Sequence[str], reading:
     _report_repairs(everything)
     shape = (shape[0] or 3, *shape[1:])
     white_level = reading.white_level or survey.find_white_level([e.path for e in everything])
-    repaired = [[replace(e, objects=_within(e.objects, e.size)) for e in split] for split in splits]
+    repaired = [
+        [replace(e, objects=_clipped_to(e.objects, e.size)) for e in split] for split in splits
+    ]
     data = Data.of_files(
         [BoxSplit(split, shape, white_level) for split in repaired],
         classes,
@@ -99,6 +102,14 @@ def assemble(splits: Sequence[list[Annotated]], classes: Sequence[str], reading:
         white_level=white_level,
     )
     return data if splits[1:] else split_off_test(data)
+
+
+def stated_size(image: Path, width: Any, height: Any) -> tuple[float, float]:
+    """The size in an annotation, or the image's own where a labelling tool left that out or 0."""
+    size = float(width or 0), float(height or 0)
+    if not (np.isfinite(size).all() and min(size) >= 0):
+        raise ValueError(f"the size of {image.name} is {width} by {height}")
+    return upright_size(image) if not all(size) and image.is_file() else size
 
 
 def is_set(name: str, flag: object) -> bool:
@@ -118,8 +129,8 @@ def as_objects(rows: Sequence[Sequence[float]]) -> Array:
     return objects
 
 
-def _within(objects: Array, size: tuple[float, float]) -> Array:
-    """Clipped to the frame, without those that have no area there."""
+def _clipped_to(objects: Array, size: tuple[float, float]) -> Array:
+    """The objects cut to a frame of `size`, without those that have no area in it."""
     clipped = objects.copy()
     clipped[:, :4] = objects[:, :4].clip(0, np.tile(size, 2))
     return clipped[(clipped[:, 2:4] > clipped[:, :2]).all(1)]
@@ -128,7 +139,7 @@ def _within(objects: Array, size: tuple[float, float]) -> Array:
 def _report_repairs(images: Sequence[Annotated]) -> None:
     dropped = clipped = 0
     for entry in images:
-        kept = _within(entry.objects, entry.size)
+        kept = _clipped_to(entry.objects, entry.size)
         dropped += len(entry.objects) - len(kept)
         clipped += len(kept) - int((kept[:, None] == entry.objects).all(2).any(1).sum())
     if dropped or clipped:

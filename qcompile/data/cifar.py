@@ -11,8 +11,8 @@ from qcompile.errors import QCompileError
 from qcompile.ir import Array
 
 _SHAPE, _PIXELS = (3, 32, 32), 3072
-_TEN = [f"data_batch_{number}" for number in range(1, 6)], ["test_batch"]
-_HUNDRED = ["train"], ["test"]
+_CIFAR10_FILES = [f"data_batch_{number}" for number in range(1, 6)], ["test_batch"]
+_CIFAR100_FILES = ["train"], ["test"]
 _FIRST_FILES = ("data_batch_1", "data_batch_1.bin", "train", "train.bin")
 
 
@@ -33,14 +33,14 @@ def recognises(path: Path) -> bool:
 def load(root: Path) -> Data:
     first = _first_file(root)
     assert first
-    folder, hundred = first.parent, first.stem == "train"
+    folder, is_cifar100 = first.parent, first.stem == "train"
 
     def split(names: list[str]) -> ArraySplit:
-        parts = [_read(folder / f"{name}{first.suffix}", hundred) for name in names]
+        parts = [_read(folder / f"{name}{first.suffix}", is_cifar100) for name in names]
         images, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
         return ArraySplit(images, labels)
 
-    train, test = map(split, _HUNDRED if hundred else _TEN)
+    train, test = map(split, _CIFAR100_FILES if is_cifar100 else _CIFAR10_FILES)
     classes = _class_names(folder) or numbered_classes(train.labels, test.labels)
     return Data(train, test, classes, augment=("crop", "flip"))
 
@@ -50,13 +50,13 @@ def _first_file(root: Path) -> Path | None:
     return next((f / name for f in folders for name in _FIRST_FILES if (f / name).is_file()), None)
 
 
-def _read(path: Path, hundred: bool) -> tuple[Array, Array]:
+def _read(path: Path, is_cifar100: bool) -> tuple[Array, Array]:
     try:
         if path.suffix == ".bin":
-            records = np.fromfile(path, np.uint8).reshape(-1, 1 + hundred + _PIXELS)
-            return records[:, -_PIXELS:].reshape(-1, *_SHAPE), records[:, int(hundred)]
+            records = np.fromfile(path, np.uint8).reshape(-1, 1 + is_cifar100 + _PIXELS)
+            return records[:, -_PIXELS:].reshape(-1, *_SHAPE), records[:, int(is_cifar100)]
         batch = _unpickle(path)
-        labels = batch["fine_labels" if hundred else "labels"]
+        labels = batch["fine_labels" if is_cifar100 else "labels"]
         return batch["data"].reshape(-1, *_SHAPE), np.array(labels)
     except (OSError, ValueError, KeyError) as error:
         raise QCompileError(f"{path} is not a whole CIFAR batch: {error}") from error

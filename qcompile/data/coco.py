@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from qcompile.data.base import Data, Reading
-from qcompile.data.boxes import COUNTED, CROWD, Annotated, as_objects, assemble, is_set
+from qcompile.data.boxes import COUNTED, CROWD, Annotated, as_objects, assemble, is_set, stated_size
 from qcompile.data.listing import ROLES, clean_name, role_of
 from qcompile.errors import QCompileError
 
@@ -124,7 +124,7 @@ def _read(root: Path, path: Path, document: Document, labels: dict[int, int]) ->
         return [
             Annotated(
                 file,
-                (float(image["width"]), float(image["height"])),
+                stated_size(file, image.get("width"), image.get("height")),
                 as_objects(rows[str(image["id"])]),
             )
             for file, image in zip(files, images, strict=True)

@@ -1,6 +1,8 @@
 """Pascal VOC: `Annotations/`, `JPEGImages/` and the splits' lists in `ImageSets/Main/`."""
 
 import logging
+from collections import Counter
+from collections.abc import Iterable
 from math import isfinite
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -9,8 +11,15 @@ from lxml import etree
 
 from qcompile.common.files import read_lines
 from qcompile.data.base import Data, Reading
-from qcompile.data.boxes import COUNTED, DIFFICULT, Annotated, as_objects, assemble, is_set
-from qcompile.data.images import upright_size
+from qcompile.data.boxes import (
+    COUNTED,
+    DIFFICULT,
+    Annotated,
+    as_objects,
+    assemble,
+    is_set,
+    stated_size,
+)
 from qcompile.data.listing import ROLES, clean_name, image_suffixes, list_images
 from qcompile.data.splitting import warn_of_unused
 from qcompile.errors import QCompileError
@@ -42,15 +51,18 @@ def load(path: Path, reading: Reading) -> Data:
         return _read(annotation, images.get(stem, root / "JPEGImages" / f"{stem}.jpg"))
 
     splits = [list(map(read, stems)) for stems in lists]
-    classes = sorted(
-        {name for split in splits for _, _, objects in split for _, name, _ in objects}
+    spelling = _usual_spellings(
+        name for split in splits for _, _, objects in split for _, name, _ in objects
     )
+    classes = sorted(set(spelling.values()))
 
     def numbered(image: Path, size: tuple[float, float], objects: list[_Object]) -> Annotated:
         return Annotated(
             image,
             size,
-            as_objects([[*box, classes.index(name), kind] for box, name, kind in objects]),
+            as_objects(
+                [[*box, classes.index(spelling[name]), kind] for box, name, kind in objects]
+            ),
         )
 
     return assemble([[numbered(*entry) for entry in split] for split in splits], classes, reading)
@@ -69,6 +81,9 @@ def _read_lists(root: Path, annotated: set[str]) -> list[list[str]]:
         for name in (*ROLES, "trainval")
         if name in files
     }
+    if lists.get("train") == [] and not lists.get("trainval"):
+        raise QCompileError(f"{files['train']} lists no images")
+    lists = {name: stems for name, stems in lists.items() if stems}
     if "test" in lists and annotated.isdisjoint(lists["test"]):  # as in the challenges
         log.warning("%s is not used: its images have no annotations", files["test"])
         del lists["test"]
@@ -78,6 +93,15 @@ def _read_lists(root: Path, annotated: set[str]) -> list[list[str]]:
         held_out = set(lists.get("val", ()))
         lists["train"] = [stem for stem in lists["trainval"] if stem not in held_out]
     return [lists[role] for role in ROLES if lists.get(role)]
+
+
+def _usual_spellings(names: Iterable[str]) -> dict[str, str]:
+    """Labellers type both `car` and `Car`; each stands for the commoner. Letters stay apart."""
+    usual: dict[str, str] = {}
+    return {
+        name: usual.setdefault(name.casefold() if len(name) > 1 else name, name)
+        for name, _ in Counter(names).most_common()
+    }
 
 
 def _stem(line: str, annotated: set[str]) -> str:
@@ -91,15 +115,11 @@ def _read(path: Path, image: Path) -> tuple[Path, tuple[float, float], list[_Obj
     try:
         parser = etree.XMLParser(remove_comments=True, resolve_entities=False)
         document = etree.fromstring(path.read_bytes(), parser)
-        width, height = (
-            float(document.findtext(f"size/{side}") or 0) for side in ("width", "height")
-        )
+        size = stated_size(image, *(document.findtext(f"size/{s}") for s in ("width", "height")))
         objects = [_object(element) for element in document.findall("object")]
     except (OSError, etree.XMLSyntaxError, ValueError, LookupError) as error:
         raise QCompileError(f"cannot read {path}: {error}") from error
-    if not (width and height) and image.is_file():  # some labelling tools leave the size at 0
-        width, height = upright_size(image)
-    return image, (width, height), objects
+    return image, size, objects
 
 
 def _object(element: Any) -> _Object:

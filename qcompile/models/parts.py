@@ -36,15 +36,18 @@ def has_other_stem(given: Tensor | None, stem: nn.Conv2d) -> bool:
 
 
 def named(**modules: nn.Module | None) -> nn.Sequential:
+    """A `Sequential` whose modules have these names. None is left out."""
     return nn.Sequential(OrderedDict((k, v) for k, v in modules.items() if v is not None))
 
 
 def halve() -> nn.MaxPool2d:
+    """Pooling that halves each side, rounding up."""
     return nn.MaxPool2d(2, ceil_mode=True)
 
 
 @torch.no_grad()
 def output_size(features: nn.Module, shape: Shape) -> int:
+    """How many values `features` gives for one sample of `shape`."""
     try:
         return int(features.eval()(torch.zeros(1, *shape)).numel())
     except RuntimeError as error:

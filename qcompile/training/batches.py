@@ -41,7 +41,7 @@ class Batches(Dataset[Any]):
         self._shuffled = -1, np.arange(0)
 
     def __getitem__(self, step: int) -> tuple[Tensor, Tensor] | QCompileError:
-        """A worker returns its error; raised, it would reach the user wrapped in a traceback."""
+        """An error is returned, since one raised in a worker gains a traceback in its message."""
         epoch, position = divmod(step, self.per_epoch)
         if self._shuffled[0] != epoch:
             self._shuffled = epoch, self._random(_ORDER, epoch).permutation(len(self.split))
@@ -68,7 +68,7 @@ class Batches(Dataset[Any]):
         seed_device(self.ranks.device, seed)
 
     def sample(self, count: int, step: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Up to an epoch of batches, drawn apart from the steps' and alike on every rank."""
+        """Up to `count` extra batches, the same on every rank. They do not disturb training's."""
         random = self._random(_SAMPLE, step)
         order = random.permutation(len(self.split))
         for position in range(min(count, self.per_epoch)):

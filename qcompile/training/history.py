@@ -19,7 +19,7 @@ BINS = 81  # odd, so that zero lies in the middle of one
 
 @dataclass
 class History:
-    """What a checkpoint must hold besides the network and the optimizer."""
+    """Each epoch's measurements, and the best weights so far. A checkpoint holds all of it."""
 
     epochs: list[dict[str, float]] = field(default_factory=list)
     histograms: list[dict[str, Any]] = field(default_factory=list)  # for each epoch, by layer
@@ -37,6 +37,8 @@ class History:
         return {"sign_flips": int((before != self.signs).sum()) / len(before)}
 
     def add_histograms(self, net: nn.Module) -> None:
+        """Record how each quantized layer's trainable values are spread."""
+
         def histogram(values: Tensor) -> dict[str, Any]:
             limit = float(values.abs().max()) or 1.0
             counts = values.float().cpu().histc(BINS, -limit, limit)

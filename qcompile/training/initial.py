@@ -64,7 +64,7 @@ class Initial:
 
 
 def _listed(keys: list[str], loaded: set[str]) -> str:
-    """A large module of which nothing was loaded stands for its keys."""
+    """The keys as text, with `module.*` for a large module of which nothing was loaded."""
     counts = Counter(key.partition(".")[0] for key in keys)
     partly_loaded = {key.partition(".")[0] for key in loaded}
     whole = {top for top, count in counts.items() if count > MOST_LISTED} - partly_loaded
@@ -73,6 +73,7 @@ def _listed(keys: list[str], loaded: set[str]) -> str:
 
 
 def read_initial(source: str) -> Initial:
+    """Read what `--init` names."""
     path = Path(source).expanduser()
     if path.is_dir():
         run = Run(path)

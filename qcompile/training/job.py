@@ -22,6 +22,7 @@ from qcompile.errors import QCompileError
 from qcompile.frontend.torch.network import Network
 from qcompile.passes import run_passes
 from qcompile.training.batches import Batches
+from qcompile.training.continuation import continued
 from qcompile.training.initial import read_initial
 from qcompile.training.inputs import choose_preprocess, load_training_data
 from qcompile.training.matching import in_initial_order
@@ -39,7 +40,7 @@ MAY_CHANGE_ON_RESUME = {"device", "workers", "data", "test", "checkpoint_minutes
 
 def train(recipe: Recipe, out: str | Path | None = None, resume: bool = False) -> Run:
     """Train, freeze and save. With `resume`, continue the run at `out` if it has begun."""
-    folder = Path(out) if out else None
+    recipe, folder = continued(recipe), Path(out) if out else None
     with join_ranks(recipe.device) as ranks, ExitStack() as stack:
         if not ranks.leads:
             logging.getLogger("qcompile").setLevel(logging.ERROR)

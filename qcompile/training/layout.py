@@ -10,7 +10,10 @@ MOST_LANES = 16
 
 
 def image_layout(net: nn.Module) -> torch.memory_format:
-    """Channels last is faster, but PyTorch 2.13 then corrupts the heap for some narrow layers."""
+    """Channels last, which is faster, unless the network has a narrow strided 1x1 convolution.
+
+    PyTorch 2.13 corrupts the heap when it trains such a layer with channels last.
+    """
     is_safe = not any(map(_is_narrow_strided_pointwise, net.modules()))
     return torch.channels_last if is_safe else torch.contiguous_format
 

@@ -41,6 +41,7 @@ class Loop:
 
     @property
     def samples(self) -> int:
+        """How many samples an epoch has, over all ranks."""
         return self.steps_per_epoch * self._batch_size * self.ranks.count
 
     @property
@@ -69,6 +70,7 @@ class Loop:
         return self.step % self.steps_per_epoch == 0 or self.step == self.steps
 
     def finish(self) -> None:
+        """Let each method settle its weights, and leave the network in eval mode."""
         for method in self.methods:
             method.finalize(self)
         self.net.eval()
@@ -80,6 +82,7 @@ class Loop:
         return self.criterion(outputs, targets)
 
     def sample(self, count: int) -> Iterator[tuple[Tensor, Any]]:
+        """Up to `count` training batches, for a method's own use."""
         if count and not self.data:
             raise QCompileError("a method needs training batches; give the Loop its data")
         return islice(self.data, count)

@@ -15,6 +15,7 @@ from qcompile.errors import QCompileError
 from qcompile.frontend.torch.network import Network
 from qcompile.models import MODELS
 from qcompile.passes import Pass
+from qcompile.training.continuation import recipe_of
 from qcompile.training.initial import Initial, read_initial
 from qcompile.training.matching import fit_classes, fit_stem
 from qcompile.training.recipe import Recipe
@@ -23,10 +24,10 @@ from qcompile.training.recipe import Recipe
 def make_network(
     recipe: Recipe, shape: tuple[int, ...], classes: Sequence[str], initial: Initial | None = None
 ) -> Network:
-    model = _make_model(recipe, shape, len(classes))
+    model = make_model(recipe, shape, len(classes))
     if initial is None:
         return _prepare(model, recipe, shape)
-    tensors = fit_stem(_adapted(model, initial), model.state_dict(), shape[0])
+    tensors = fit_stem(adapted_weights(model, initial), model.state_dict(), shape[0])
     tensors = fit_classes(tensors, model.state_dict(), initial.classes, classes)
     initial = replace(initial, tensors=tensors)
     # Weights load before `prepare`, since quantizers start from them; quantizers' state after.
@@ -39,16 +40,15 @@ def make_network(
     return net
 
 
-def _make_model(recipe: Recipe, shape: tuple[int, ...], classes: int) -> nn.Module:
-    model = specs.create(
-        "model", recipe.model, MODELS, shape=shape, classes=classes, num_classes=classes
-    )
+def make_model(recipe: Recipe, shape: tuple[int, ...], classes: int | None) -> nn.Module:
+    counts = {"classes": classes, "num_classes": classes} if classes else {}
+    model = specs.create("model", recipe.model, MODELS, shape=shape, **counts)
     if not isinstance(model, nn.Module):
         raise QCompileError(f"model {recipe.model} gave {type(model).__name__}, not an nn.Module")
     return model
 
 
-def _adapted(model: nn.Module, initial: Initial) -> dict[str, Tensor]:
+def adapted_weights(model: nn.Module, initial: Initial) -> dict[str, Tensor]:
     """A model with an `adapt_weights` method may rename the tensors, or reshape itself to them."""
     adapt = getattr(model, "adapt_weights", None)
     return adapt(initial.tensors) if adapt else initial.tensors
@@ -78,10 +78,10 @@ def load_network(folder: str) -> Network:
     """A finished run's network, in eval mode."""
     initial = read_initial(folder)
     record = Run(Path(folder)).record()
-    recipe, shape = Recipe.of(record["recipe"]), tuple(record["shape"])
+    recipe, shape = recipe_of(Run(Path(folder))), tuple(record["shape"])
     with torch.random.fork_rng(devices=[]):
-        model = _make_model(recipe, shape, len(record["classes"]))
-        _adapted(model, initial)  # it may have taken its shape from its own starting weights
+        model = make_model(recipe, shape, len(record["classes"]))
+        adapted_weights(model, initial)  # it may have taken its shape from its own starting weights
         net = _prepare(model, recipe, shape)
     initial.load_into(net)
     return net.eval()

@@ -18,7 +18,7 @@ SECONDS_BETWEEN_LINES = 60
 
 
 class Display:
-    """This one shows nothing, for the ranks that do not lead."""
+    """Shows nothing. Every rank but the first has one of these."""
 
     def __enter__(self) -> Self:
         return self
@@ -34,6 +34,8 @@ class Display:
 
 
 class LiveDisplay(Display):
+    """Shows a run that has taken `done` of its `total` steps."""
+
     def __init__(self, run: Run, done: int, total: int) -> None:
         self.done, self.total = done, total
         self.started = self.last_line = time.monotonic()

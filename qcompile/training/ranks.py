@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's device and rank, and its exchanges with the other ranks."""
+
     device: torch.device
     rank: int = 0
     count: int = 1
@@ -27,6 +29,7 @@ class Ranks:
         return self.rank == 0
 
     def averaging_gradients(self, module: nn.Module) -> nn.Module:
+        """`module`, wrapped so that a backward pass averages its gradients over the ranks."""
         if self.count == 1:
             return module
         return DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)

@@ -23,6 +23,7 @@ from qcompile.frontend.torch.network import Network
 from qcompile.ir import Array
 from qcompile.quantizers import calibrate
 from qcompile.tasks import ModelInfo, Task, task_for
+from qcompile.training.batch_norm import refresh_batch_norm
 from qcompile.training.batches import Batches
 from qcompile.training.checkpoints import load_checkpoint, save_checkpoint
 from qcompile.training.devices import autocast_type, without_tf32
@@ -82,6 +83,13 @@ class Trainer(Loop):
         if self.history.best_state:
             self.net.load_state_dict(self.history.best_state)
         self.finish()
+        if self.validation:
+            refresh_batch_norm(self, lambda: next(iter(self._validate().values())))
+
+    def _validate(self) -> dict[str, float]:
+        assert self.validation
+        preprocess = self.batches.preprocess
+        return score_together(self.predict, self.task, self.validation, preprocess, self.ranks)
 
     def _take_steps(self, display: Display, signals: list[int]) -> None:
         saved_at, first_step = time.monotonic(), self.step
@@ -118,9 +126,7 @@ class Trainer(Loop):
         row = {"epoch": len(history.epochs) + 1, "step": self.step, "loss": loss}
         row |= history.sign_flips(self.net) | self.metrics()
         if self.validation:
-            metrics = score_together(
-                self.predict, self.task, self.validation, self.batches.preprocess, self.ranks
-            )
+            metrics = self._validate()
             row |= {f"validation/{key}": value for key, value in metrics.items()}
             headline = next(iter(metrics.values()))
             if self.recipe.keep_best and headline >= history.best_score:

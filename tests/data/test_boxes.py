@@ -199,3 +199,25 @@ def test_voc_without_a_labelled_test_split_gets_one():
     assert (len(data.train), len(data.test)) == (4, 1)
     shutil.rmtree("voc/ImageSets")
     assert load_data("voc").test.paths == data.test.paths
+
+
+def test_a_size_that_is_left_out_is_read_and_a_nonsensical_one_refused():
+    clean, path = (
+        objects_of(load_data(coco_folder()).train),
+        "coco/annotations/instances_train2017.json",
+    )
+    edit_json(path, lambda document: document["images"][0].update(width=0, height=None))
+    assert objects_of(load_data("coco").train) == clean
+    edit_json(path, lambda document: document["images"][0].update(width=float("nan")))
+    with pytest.raises(QCompileError, match=r"the size of 0\.png is nan"):
+        load_data("coco")
+
+
+def test_voc_merges_spellings_and_refuses_an_empty_list():
+    voc_folder("voc", count=3)
+    path = Path("voc/Annotations/image0.xml")
+    path.write_text(path.read_text().replace(">red<", ">Red<"))
+    assert load_data("voc").classes == ("blue", "red")
+    Path("voc/ImageSets/Main/train.txt").write_text("")
+    with pytest.raises(QCompileError, match=r"train\.txt lists no images"):
+        load_data("voc")

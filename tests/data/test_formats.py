@@ -220,3 +220,17 @@ def test_a_dataset_of_pillow_images_is_pixels():
     data = load_data("mine.py:make")
     assert data.is_pixels and data.train.shape == (3, 4, 5)
     assert data.test.load(np.arange(1))[0][0, :, 0, 0] == pytest.approx([1, 0, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("x_test", "message"),
+    [
+        (GREY, "x_test is uint8"),
+        (GREY[:, 1:] / 255, r"x_test is \(6, 4, 4\)"),
+        (GREY * np.nan, "not a finite number"),
+    ],
+)
+def test_an_npz_is_checked_before_training(x_test, message):
+    np.savez("d.npz", x_train=GREY / 255, y_train=LABELS, x_test=x_test, y_test=LABELS)
+    with pytest.raises(QCompileError, match=message):
+        load_data("d.npz")

@@ -68,14 +68,14 @@ def test_the_gpu_that_was_asked_for_is_the_current_one(monkeypatch):
 
 def test_validation_runs_without_tf32(monkeypatch):
     def arrange(self, inputs):
-        seen.add((self.net.training or torch.is_grad_enabled(), convolutions.fp32_precision))
+        seen.add((len(inputs), convolutions.fp32_precision))
         return inputs
 
     seen, convolutions = set(), torch.backends.cudnn.conv
     before = convolutions.fp32_precision
     monkeypatch.setattr(Trainer, "_arrange", arrange)
     train(tiny_recipe("float", steps=1, validation=10), "run")
-    assert seen == {(True, before), (False, "ieee")} and convolutions.fp32_precision == before
+    assert seen == {(32, before), (10, "ieee")} and convolutions.fp32_precision == before
 
 
 def test_each_rank_scores_its_own_share(monkeypatch):

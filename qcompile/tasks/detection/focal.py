@@ -16,6 +16,8 @@ BACKGROUND, IGNORED = -1, -2
 
 
 class DetectionLoss:
+    """Called with a detector's outputs and a batch of objects."""
+
     def __init__(self, detector: Detector, output_shapes: Sequence[tuple[int, ...]]) -> None:
         self.classes = detector.classes
         self.anchors = torch.from_numpy(detector.anchors(output_shapes))  # centres and sizes

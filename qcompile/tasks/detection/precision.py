@@ -18,7 +18,7 @@ _OUT_OF_RANGE = 1e12
 
 
 def average_precision(found: Sequence[Array], truth: Sequence[Array]) -> dict[str, float]:
-    """From each image's boxes and objects."""
+    """AP and AP50, from the boxes found in each image and its true objects."""
     if not any((objects[:, KIND] == COUNTED).any() for objects in truth):
         raise QCompileError("the split has no objects to score against")
     with redirect_stdout(io.StringIO()):
@@ -50,7 +50,7 @@ def _repeat_difficult(objects: Array, boxes: Array) -> Array:
 
 
 def _as_coco(images: Sequence[Array], describe: Any) -> Any:
-    """`describe` gives the keys that a row's last value stands for."""
+    """A COCO data set of boxes. `describe` turns a row's kind or score into annotation keys."""
     rows = [(image, row) for image, boxes in enumerate(images) for row in boxes.tolist()]
     coco = COCO()
     coco.dataset = {

@@ -1,4 +1,4 @@
-"""The kernels that read the caller's inputs and write its outputs, both channels first."""
+"""The kernels that read the caller's inputs, which are channels first."""
 
 from qcompile.codegen.kernels.epilogue import finish
 from qcompile.codegen.microkernels import Result
@@ -101,12 +101,3 @@ def ingest_pixels(k: Builder, step: Step, values: Array) -> None:
             for c in range(channels)
         ]
         finish(k, step, [Result(y, x, 0, join(lanes + lanes[-1:] * (step.width - channels)))])
-
-
-def export(k: Builder, step: Step) -> None:
-    """Writes one of the caller's outputs."""
-    assert step.port
-    (height, width, channels), buffer = step.head.type.shape, step.reads[step.head]
-    with k.tasks(height) as y, k.loop(channels) as c, k.loop(width) as x:
-        value = k.memory(buffer, "float32").load(buffer.layout.offset(y, x) + c)
-        k.memory(step.port, "float32").store((c * height + y) * width + x, value)

@@ -3,7 +3,8 @@
 from functools import partial
 
 from qcompile.codegen.kernels.conv import Convolution
-from qcompile.codegen.kernels.ports import export, ingest
+from qcompile.codegen.kernels.outputs import export
+from qcompile.codegen.kernels.ports import ingest
 from qcompile.codegen.kernels.registry import row_kernel, tensor_kernel
 from qcompile.codegen.kernels.rings import BandMaker, feed
 from qcompile.codegen.plan.steps import Step

@@ -75,7 +75,7 @@ def verify(folder: str | Path, *inputs: Array, samples: int = 4) -> Verification
     for number, (node, output) in enumerate(zip(graph.outputs, compiled, strict=True)):
         expected = _Expected(to_channels_first(stored[node][0], output.shape[1:]))
         checks.append(_compare(f"output {number}", node, output, expected, tolerance=0))
-    errors = [float(np.abs(a - b).max()) for a, b in zip(compiled, interpreted, strict=True)]
+    errors = [float(_errors(a, b).max()) for a, b in zip(compiled, interpreted, strict=True)]
     ours, theirs = (x[0].reshape(len(x[0]), -1).argmax(1) for x in (compiled, interpreted))
     return Verification(checks, max(errors), float((ours == theirs).mean()))
 
@@ -118,13 +118,25 @@ def _predict(node: Node, sources: list[_Expected], batch: int) -> _Expected:
 
 def _magnitude(node: Node, value: Array, sources: list[_Expected]) -> float:
     """The size of what was summed, which may be far larger than the sum."""
-    terms = np.abs(sources[0].value).max()
+    terms = _largest_finite(sources[0].value)
     if isinstance(node.op, ops.Conv):
         weight = node.op.weight
         terms *= np.abs(weight.levels if isinstance(weight, ir.Codebook) else weight).max()
-    elif not isinstance(node.op, ops.Pooling):
+    elif not isinstance(node.op, ops.Pooling | ops.Resample | ops.SumChannels):
         terms = 1
-    return float(max(np.abs(value).max(), terms))
+    return float(max(_largest_finite(value), terms))
+
+
+def _largest_finite(values: Array) -> float:
+    return float(np.abs(values).max(where=np.isfinite(values), initial=0))
+
+
+def _errors(actual: Array, expected: Array) -> Array:
+    """Zero where both are NaN or the same infinity, as a logarithm or a division may give."""
+    is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(actual.astype(np.float64) - expected)
+    return np.where(is_same, 0, np.where(np.isnan(errors), np.inf, errors))
 
 
 def _compare(
@@ -132,10 +144,11 @@ def _compare(
 ) -> TensorCheck:
     candidates = [expected.value, *expected.alternatives]
     integer = node.type.element != F32
-    slack = 0 if integer else tolerance * np.abs(expected.value).max()
-    low, high = np.minimum.reduce(candidates) - slack, np.maximum.reduce(candidates) + slack
-    acceptable = (low <= actual) & (actual <= high)
-    errors = np.abs(actual.astype(np.float64) - expected.value)
+    slack = 0 if integer else tolerance * _largest_finite(expected.value)
+    low, high = np.fmin.reduce(candidates) - slack, np.fmax.reduce(candidates) + slack
+    may_be_nan = np.isnan(candidates).any(axis=0)
+    acceptable = ((low <= actual) & (actual <= high)) | (np.isnan(actual) & may_be_nan)
+    errors = _errors(actual, expected.value)
     near_ties = int((acceptable & (errors > 0)).sum()) if integer else 0
     wrong = int((~acceptable).sum())
     return TensorCheck(

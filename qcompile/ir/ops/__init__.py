@@ -14,7 +14,18 @@ from qcompile.ir.ops.arithmetic import (
 )
 from qcompile.ir.ops.codes import Decode, Pack, Round, Threshold
 from qcompile.ir.ops.conv import BitConv, Conv, Convolution
-from qcompile.ir.ops.functions import Divide, DivideBy, Erf, Exp, Floor, Log, Maximum, Nearest, Sqrt
+from qcompile.ir.ops.functions import (
+    Divide,
+    DivideBy,
+    Erf,
+    Exp,
+    Floor,
+    Log,
+    Maximum,
+    Nearest,
+    Select,
+    Sqrt,
+)
 from qcompile.ir.ops.movement import Concat, Constant, Pad, Reshape, Take
 from qcompile.ir.ops.pooling import AdaptivePool, AvgPool, MaxPool, Pooling, Resize
 from qcompile.ir.ops.rearrangement import Rearrange
@@ -55,6 +66,7 @@ __all__ = [
     "Reshape",
     "Resize",
     "Round",
+    "Select",
     "Sigmoid",
     "Softmax",
     "Sqrt",

@@ -6,7 +6,7 @@ import numpy as np
 
 from qcompile.ir.graph import Node
 from qcompile.ir.ops.arithmetic import Broadcasting, Elementwise
-from qcompile.ir.types import Array, require
+from qcompile.ir.types import Array, TensorType, require
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,3 +112,20 @@ class Maximum(Broadcasting):
 
     def evaluate(self, node: Node, a: Array, b: Array) -> Array:
         return np.maximum(a, b)
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Broadcasting):
+    """The second input where the first is not zero, and elsewhere the third.
+
+    Arithmetic cannot stand in for it, since the input that is not taken may be NaN or infinite.
+    """
+
+    name = "select"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require(len(operands) == 3, f"expected 3 inputs, got {len(operands)}")
+        return super().infer(operands[0], super().infer(*operands[1:]))
+
+    def evaluate(self, node: Node, condition: Array, yes: Array, no: Array) -> Array:
+        return np.where(condition != 0, yes, no)

@@ -60,10 +60,10 @@ class Rearrange(Op):
     def sources(self, shape: Shape) -> Array:
         """For each element of the result, its flat index in an input of `shape`."""
         strides = np.array([shape[1] * shape[2], shape[2], 1])
-        indices = np.int32(strides @ self.start)
+        indices = np.array(strides @ self.start, np.int32)
         for turns, step in sum(self.axes, ()):
             indices = np.add.outer(indices, np.arange(turns, dtype=np.int32) * int(strides @ step))
-        return np.reshape(indices, self.shape)
+        return indices.reshape(self.shape)
 
     def infer(self, x: TensorType) -> TensorType:
         x.expect(Float, Int, Code)
@@ -73,7 +73,7 @@ class Rearrange(Op):
         return result
 
     def evaluate(self, node: Node, x: Array) -> Array:
-        return x.reshape(len(x), -1)[:, self.sources(node.input.type.shape)]
+        return x.reshape(len(x), prod(x.shape[1:]))[:, self.sources(node.input.type.shape)]
 
     def _stays_inside(self, shape: Shape) -> bool:
         spans = np.array([(0, 0, 0), *(np.multiply(n - 1, step) for n, step in sum(self.axes, ()))])

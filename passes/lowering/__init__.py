@@ -8,6 +8,7 @@ from qcompile.passes.lowering.cleanup import RemoveDeadCode, ShareDuplicates
 from qcompile.passes.lowering.decomposition import Decompose
 from qcompile.passes.lowering.flatten import AbsorbFlatten
 from qcompile.passes.lowering.packing import Estimate, PackBits
+from qcompile.passes.lowering.rearrangements import HoistElementwise, MergeMoves
 from qcompile.passes.lowering.reorder import HoistQuantizers, SinkAffines
 from qcompile.passes.lowering.rounding import DropRoundedClips
 from qcompile.passes.lowering.thresholds import IntegerThresholds
@@ -19,9 +20,11 @@ __all__ = [
     "DropRoundedClips",
     "FoldBatchNorm",
     "FoldScales",
+    "HoistElementwise",
     "HoistQuantizers",
     "IntegerThresholds",
     "MergeAffines",
+    "MergeMoves",
     "PackBits",
     "RemoveDeadCode",
     "ShareDuplicates",
@@ -48,4 +51,5 @@ def simplifications(has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass,
 
 
 def pipeline(estimate: Estimate, has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass, ...]:
-    return *simplifications(has_kernel), PackBits(estimate), ShareDuplicates()
+    moves = MergeMoves(), HoistElementwise()
+    return *moves, *simplifications(has_kernel), PackBits(estimate), ShareDuplicates()

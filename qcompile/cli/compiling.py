@@ -30,6 +30,19 @@ log = logging.getLogger(__name__)
 MOST_NAMED = 6
 TUNINGS = Path("tunings.json")
 
+InputShapes = Annotated[
+    list[str] | None,
+    Option(
+        "--input-shape",
+        metavar="3x320x320",
+        help="One sample's shape, where an ONNX file leaves it open. Repeat it for each input.",
+    ),
+]
+Outputs = Annotated[
+    list[str] | None,
+    Option("--output", metavar="TENSOR", help="An ONNX file's tensor to compute; may repeat."),
+]
+
 
 def build(
     source: Annotated[
@@ -68,6 +81,8 @@ def build(
     mean: Mean = None,
     std: Std = None,
     classes: Classes = None,
+    input_shapes: InputShapes = None,
+    outputs: Outputs = None,
     out: Annotated[
         Path | None, Option(metavar="BUILD", help="By default build/RUN-TARGET.")
     ] = None,
@@ -81,7 +96,7 @@ def build(
     for plugin in plugins or []:
         specs.import_source(plugin)
     source, cpu = source or Run.latest().folder, find_target(target)
-    graph, names = _read_graph(source), read_classes(classes)
+    graph, names = _read_graph(source, input_shapes, outputs), read_classes(classes)
     extra = [specs.create("pass", spec, {}) for spec in passes or []]
     scheduler = specs.resolve("schedule", schedule, {})[0] if schedule else None
     if tune is not None:
@@ -113,23 +128,31 @@ def export(
     run: Annotated[Path, Argument(metavar="RUN")],
     out: Annotated[Path, Option(metavar="FILE")],
     format: Annotated[str, Option(help="onnx, or qonnx for evenly spaced levels.")] = "onnx",
+    input_shapes: InputShapes = None,
+    outputs: Outputs = None,
 ) -> None:
     """Write a run's frozen model for other tools."""
     from qcompile.api import exchange
 
-    print(exchange.export(_read_graph(run), out, format))
+    print(exchange.export(_read_graph(run, input_shapes, outputs), out, format))
 
 
-def _read_graph(source: Path) -> "Graph":
+def _read_graph(source: Path, input_shapes: list[str] | None, outputs: list[str] | None) -> "Graph":
     from qcompile.api.runs import Run
 
     if is_build(source):
         raise QCompileError(f"{source} is already a build; give the run that it came from")
     if not source.is_file():
+        _refuse_onnx_options(source, input_shapes, outputs)
         return Run(source).graph()
     from qcompile.api.exchange import import_onnx
 
-    return import_onnx(source)
+    return import_onnx(source, input_shapes, outputs)
+
+
+def _refuse_onnx_options(source: Path, *options: list[str] | None) -> None:
+    if source.is_dir() and any(options):
+        raise QCompileError(f"--input-shape and --output are for an ONNX file, not for {source}")
 
 
 def _report_kernels(manifest: dict[str, Any]) -> None:
@@ -144,16 +167,22 @@ def _report_kernels(manifest: dict[str, Any]) -> None:
         log.info("  %s%s: %s, since %s", ", ".join(names[:MOST_NAMED]), more, kernel, reason)
 
 
-def inspect(folder: RunOrBuild, as_json: AsJson = False) -> None:
+def inspect(
+    folder: RunOrBuild,
+    as_json: AsJson = False,
+    input_shapes: InputShapes = None,
+    outputs: Outputs = None,
+) -> None:
     """Show each layer's widths and cost and, in a build, its kernel."""
     from qcompile.ir import summarize
 
     if is_build(folder):
+        _refuse_onnx_options(folder, input_shapes, outputs)
         manifest = read_manifest(folder)
         keys = ("target", "weight_bytes", "arena_bytes", "flash_bytes", "ram_bytes", "layers")
         summary = {key: manifest[key] for key in keys if key in manifest}
     else:
-        summary = summarize(_read_graph(folder))
+        summary = summarize(_read_graph(folder, input_shapes, outputs))
     if as_json:
         print(json.dumps(summary))
         return

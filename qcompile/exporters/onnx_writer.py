@@ -1,5 +1,7 @@
-"""Says each IR op in standard ONNX. Every tensor is a float32 NCHW batch, integers included."""
+"""Writes each IR op in standard ONNX. Every tensor is a float32 NCHW batch, integers included."""
 
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -7,10 +9,24 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from qcompile.errors import QCompileError
-from qcompile.ir import Array, Codebook, Node, Window, ops
+from qcompile.ir import Array, Codebook, Node, Op, Window, ops
 from qcompile.ir.window import NO_PADDING
 
 _AXES = (2, 3, 1)  # ONNX's, for the IR's rows, columns and channels
+_NAMESAKES: dict[type[Op], str] = {
+    ops.Add: "Add",
+    ops.Divide: "Div",
+    ops.Erf: "Erf",
+    ops.Exp: "Exp",
+    ops.Floor: "Floor",
+    ops.Log: "Log",
+    ops.Maximum: "Max",
+    ops.Multiply: "Mul",
+    ops.Nearest: "Round",
+    ops.Sigmoid: "Sigmoid",
+    ops.Sqrt: "Sqrt",
+}
+"""The ops that are one ONNX op with no attributes."""
 
 
 class Writer:
@@ -35,6 +51,9 @@ class Writer:
         return self.constants[-1].name
 
     def write(self, node: Node, *inputs: str) -> str:
+        """The name of the node's result, given those of its inputs."""
+        if type(node.op) in _NAMESAKES:
+            return self.add(_NAMESAKES[type(node.op)], *inputs)
         x = inputs[0] if inputs else ""
         match op := node.op:
             case ops.Conv():
@@ -52,8 +71,18 @@ class Writer:
                 )
             case ops.Leaky():
                 return self.add("PRelu", x, by_channel(op.slope))
-            case ops.Sigmoid() | ops.Add() | ops.Multiply():
-                return self.add("Mul" if isinstance(op, ops.Multiply) else op.name.title(), *inputs)
+            case ops.DivideBy():
+                return self.add("Div", x, by_channel(op.divisor))
+            case ops.Select():
+                return self.add("Where", self.add("Cast", x, to=TensorProto.BOOL), *inputs[1:])
+            case ops.SumChannels():
+                return self.add("ReduceSum", x, [1])
+            case ops.TopK():
+                return self._top_k(op, x)
+            case ops.Resample():
+                return self._resample(node, op, x)
+            case ops.Rearrange():
+                return self._rearrange(node, op, x)
             case ops.Softmax():
                 return self.add("LogSoftmax" if op.log else "Softmax", x, axis=1)
             case ops.Threshold():
@@ -71,7 +100,7 @@ class Writer:
             case ops.Take():
                 return self.add("Gather", x, op.channels, axis=1)
             case ops.Concat():
-                return self.add("Concat", *inputs, axis=_AXES[op.axis])
+                return self._concat(node, op, inputs)
             case ops.Pad():
                 rows, columns, channels = op.padding
                 return self.add(
@@ -125,7 +154,7 @@ class Writer:
                     np.array([np.isin(range(length), span) for span in spans])
                     / np.c_[op.divisors(axis, length)]
                 )
-                x = self.add("MatMul", x, shares.T) if axis else self.add("MatMul", shares, x)
+                x = self._mix(x, axis, shares)
             else:
                 table = np.array([np.resize(span, max(map(len, spans))) for span in spans])
                 x = self.add(
@@ -137,6 +166,55 @@ class Writer:
                     else self.add("ReduceMax", x, axes=[axis + 3], keepdims=0)
                 )
         return x
+
+    def _resample(self, node: Node, op: ops.Resample, x: str) -> str:
+        for axis, length in enumerate(node.input.type.shape[:2]):
+            indices, weights = op.taps(axis)
+            shares = np.zeros((len(indices), length), np.float32)
+            np.add.at(shares, (np.arange(len(indices))[:, None], indices), weights)
+            x = self._mix(x, axis, shares)
+        return x
+
+    def _mix(self, x: str, axis: int, shares: Array) -> str:
+        """Weighted sums of rows or of columns, from a matrix [outputs, inputs]."""
+        if np.array_equal(shares, np.eye(len(shares))):
+            return x
+        return self.add("MatMul", x, shares.T) if axis else self.add("MatMul", shares, x)
+
+    def _top_k(self, op: ops.TopK, x: str) -> str:
+        values = self.add("TopK", x, [op.count], axis=1)
+        self.nodes[-1].output.append(indices := f"{values}_indices")
+        return self.add("Cast", indices, to=TensorProto.FLOAT) if op.indices else values
+
+    def _concat(self, node: Node, op: ops.Concat, inputs: Sequence[str]) -> str:
+        """A constant has one sample, so it is repeated to match the others."""
+        parts = dict(zip(inputs, node.inputs, strict=True))
+        constants = {name for name, part in parts.items() if isinstance(part.op, ops.Constant)}
+        if constants and (batched := [name for name in inputs if name not in constants]):
+            batch = self.add("Slice", self.add("Shape", batched[0]), [0], [1])
+            shape = self.add("Concat", batch, [1, 1, 1], axis=0)
+            inputs = [self.add("Expand", x, shape) if x in constants else x for x in inputs]
+        return self.add("Concat", *inputs, axis=_AXES[op.axis])
+
+    def _rearrange(self, node: Node, op: ops.Rearrange, x: str) -> str:
+        """As a transpose of the loops if it reads each element once, and otherwise by a table."""
+        height, width, channels = node.input.type.shape
+        strides = np.array([width, 1, height * width])  # of a sample in ONNX's order
+        loops = [
+            (n, int(strides @ step)) for n, step in op.channels + op.rows + op.columns if n > 1
+        ]
+        outermost_first = sorted(range(len(loops)), key=lambda loop: -loops[loop][1])
+        sizes = [loops[loop][0] for loop in outermost_first]
+        is_dense = all(
+            loops[loop][1] == prod(sizes[n + 1 :]) for n, loop in enumerate(outermost_first)
+        )
+        if is_dense and prod(sizes) == height * width * channels:
+            order = [0, *(np.argsort(outermost_first) + 1).tolist()]
+            x = self.add("Transpose", self.add("Reshape", x, [-1, *sizes]), perm=order)
+            return self.add("Reshape", x, [-1, op.shape[2], *op.shape[:2]])
+        pixel, channel = np.divmod(op.sources(node.input.type.shape), channels)
+        table = (channel * height * width + pixel).transpose(2, 0, 1)
+        return self.add("Gather", self.add("Flatten", x), table, axis=1)
 
 
 def by_channel(values: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Says quantizers as QONNX's ops, which know evenly spaced levels only."""
+"""Writes quantizers as QONNX's ops, which have only evenly spaced levels."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnx_files import assert_matches_runtime, floats, onnx_file
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.core.onnx_exec import execute_onnx
 from torch import nn
@@ -15,7 +16,7 @@ from qcompile import QCompileError
 from qcompile.data import Preprocess, load_data
 from qcompile.methods import METHODS
 from qcompile.training import train
-from support import Lambda, assert_agree, built, method_spec, prepared, tiny_recipe
+from support import Lambda, assert_agree, built, method_spec, op_names, prepared, tiny_recipe
 
 UNEVEN = {"ttq", "lqnet", "ebc"}
 
@@ -32,6 +33,7 @@ def test_every_method_exports(cli, name):
     x = Preprocess.stored_in(graph.metadata)(load_data("digits").test.load(np.arange(6))[0])
     cli("export", "run", "--out", "model.onnx")
     assert_agree(in_onnx_runtime("model.onnx", x), graph(x))
+    assert_agree(qcompile.import_onnx("model.onnx")(x), graph(x))
 
     if name in UNEVEN:
         cli("export", "run", "--format", "qonnx", "--out", "q.onnx", fails="evenly spaced levels")
@@ -67,6 +69,39 @@ def test_every_op_has_a_form_in_onnx():
     model = Lambda(forward, conv=nn.Conv2d(4, 6, 3, 1, 2, 2, groups=2), act=nn.PReLU(4)).eval()
     path = qcompile.export(qcompile.freeze(qcompile.prepare(model, inputs, "float")), "m.onnx")
     assert_agree(in_onnx_runtime(path, *(x.numpy() for x in inputs)), model(*inputs))
+
+
+@pytest.mark.parametrize("format", ["onnx", "qonnx"])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.AdaptiveAvgPool2d((3, 2)),
+        nn.AdaptiveMaxPool2d((4, 3)),
+        nn.AvgPool2d(3, 2, 1, ceil_mode=True),
+        nn.MaxPool2d(2, 1, 1, dilation=3),
+        nn.ReflectionPad2d(2),
+    ],
+    ids=lambda pool: type(pool).__name__,
+)
+def test_what_export_writes_is_read_back(pool, format):
+    x = torch.randn(3, 4, 8, 7)  # of both signs, so the first layer's integers are signed
+    model = nn.Sequential(nn.Conv2d(4, 6, 3, padding=1), pool, nn.Conv2d(6, 5, 1))
+    graph = qcompile.freeze(prepared(model, x, "int8"))
+    again = qcompile.import_onnx(qcompile.export(graph, "m.onnx", format))
+    assert_agree(again(x.numpy()), graph(x.numpy()))
+    assert op_names(again).count("conv") == 2
+
+
+def test_ops_that_only_other_files_bring_are_exported():
+    body = """
+        s = Shape <end = 1> (x)  shape = Concat <axis = 0> (s, rest)  e = Expand(token, shape)
+        j = Concat <axis = 1> (e, x)  d = Div(j, third)  f = Floor(d)  c = Less(f, j)
+        w = Where(c, f, j)  t = Transpose <perm = [0, 2, 1]> (w)  y = Tile(t, twice)
+    """
+    constants = {"token": floats(1, 1, 5), "rest": [1, 5], "third": 1 / 3, "twice": [1, 1, 2]}
+    path, x = onnx_file("float[N, 3, 5] x", body, 15, **constants), floats(4, 3, 5)
+    graph = assert_matches_runtime(path, x)
+    assert_agree(assert_matches_runtime(qcompile.export(graph, "again.onnx"), x)(x), graph(x))
 
 
 def test_export_replaces_only_its_own_file():

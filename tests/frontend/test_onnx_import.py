@@ -209,12 +209,12 @@ def test_the_qonnx_zoo_perceptrons(cli, real_data, name, accuracy, target):
 @pytest.mark.parametrize(
     ("kind", "constants", "attributes", "message"),
     [
-        ("Erf", [], {}, "not supported:\n  the-node: Erf"),
+        ("Sin", [], {}, "not supported:\n  the-node: Sin"),
         ("Relu", [], {"domain": "com.example"}, "the-node: com.example.Relu"),
-        ("Relu", [], {"opset": 8}, "opset 8; the oldest supported is 9"),
-        ("Transpose", [], {"perm": [1, 0]}, "mixing the batch.*\n.*'the-node'"),
+        ("Relu", [], {"opset": 999}, "opset 999; upgrade onnx"),
+        ("Transpose", [], {"perm": [1, 0]}, "the-node: Transpose.*mixing the batch"),
         ("Tile", [np.array([1, 2**40])], {}, "a tensor of over"),
-        ("Gemm", [floats(4, 4)], {}, "expected 4 channels.*\n.*'the-node'"),
+        ("Gemm", [floats(4, 4)], {}, "the-node: Gemm: expected 4 channels"),
     ],
 )
 def test_what_cannot_be_imported_is_named(kind, constants, attributes, message):

@@ -1,18 +1,25 @@
-"""What an ONNX tensor can be on its way into the IR, and the node that a converter is given."""
+"""The forms that an ONNX tensor takes on its way into the IR.
+
+One that depends on the input is a `Value`, a `Coded` or a `View`. A constant is an array or a
+`Stepped`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import cached_property
+from math import prod
 
 import numpy as np
-import onnx
-from onnx import helper
-from onnx.reference import ReferenceEvaluator
 
+from qcompile.errors import QCompileError
+from qcompile.frontend.decompositions.movement import gather
 from qcompile.frontend.torch.value import Value, supported
-from qcompile.ir import Array, ops
+from qcompile.ir import Array, Node, ops
+from qcompile.ir.types import MOST_VALUES, channels_last_shape
 
-F = TypeVar("F", bound=Callable[..., Any])
+
+class ShapeMismatch(QCompileError):
+    """The file's own shapes do not fit together."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,41 @@ class Coded:
         return Coded(Value(op(node.input), self.shape), self.scale * unit / 2)
 
 
+@dataclass(frozen=True, eq=False)
+class View:
+    """Elements of `source` that ops have moved, though no IR op has moved them yet.
+
+    A chain of moves so costs one op, or none if it ends where it began, and on the way it may
+    pass through the batch axis.
+    """
+
+    source: Value | Coded
+    numbers: Array  # in the whole tensor's shape: each element's index in the whole source
+    batch: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.numbers.shape[1:]
+
+    @property
+    def source_shape(self) -> tuple[int, ...]:
+        return self.batch, *self.source.shape
+
+    @cached_property
+    def keeps_batch(self) -> bool:
+        """True if the first axis is the batch, and every sample is moved alike."""
+        if self.numbers.shape[:1] != (self.batch,):
+            return False
+        size, samples = prod(self.source.shape), self.numbers.reshape(self.batch, -1)
+        alike = all(np.array_equal(row, samples[0] + n * size) for n, row in enumerate(samples))
+        return alike and bool(samples[0].max() < size)
+
+    @cached_property
+    def settled(self) -> Value | Coded:
+        supported(self.keeps_batch, "moving or mixing the batch")
+        return moved(self.source, lambda x: Value(gather(x.node, self.numbers[0]), self.shape))
+
+
 @dataclass(frozen=True)
 class Stepped:
     """A constant that is `integers * scale`, each integer being one of `levels`."""
@@ -53,19 +95,32 @@ class Stepped:
         return self.integers.shape
 
 
-Operand = Value | Coded | Stepped | Array
+Operand = Value | Coded | View | Stepped | Array
 
 
 def varies(x: object) -> bool:
-    return isinstance(x, Value | Coded)
+    """True if `x` depends on the model's input."""
+    return isinstance(x, Value | Coded | View)
+
+
+def whole_shape(x: Operand, batch: int) -> tuple[int, ...]:
+    """The shape that ONNX sees, with the batch."""
+    if isinstance(x, View):
+        return x.numbers.shape
+    return (batch, *x.shape) if varies(x) else x.shape
+
+
+def settled(x: Operand) -> Value | Coded:
+    supported(varies(x), "a constant where a tensor that depends on the input belongs")
+    x = x.settled if isinstance(x, View) else x
+    assert isinstance(x, Value | Coded)
+    return x
 
 
 def real(x: Operand) -> Value:
-    supported(varies(x), "a constant where a tensor that depends on the input belongs")
-    if isinstance(x, Coded):
-        return x.codes.then(ops.Decode(), ops.Affine(x.scale, x.offset))
-    assert isinstance(x, Value)
-    return x
+    """As floats in the IR."""
+    x = settled(x)
+    return x.codes.then(ops.Decode(), ops.Affine(x.scale, x.offset)) if isinstance(x, Coded) else x
 
 
 def constant(x: Operand) -> Array:
@@ -73,51 +128,44 @@ def constant(x: Operand) -> Array:
     return (x.integers * x.scale).astype(np.float32) if isinstance(x, Stepped) else np.asarray(x)
 
 
+def mapped(x: Operand, function: Callable[[Node], Node]) -> Value:
+    """The result of IR ops that keep the shape."""
+    value = real(x)
+    return Value(function(value.node), value.shape)
+
+
 def moved(x: Operand, move: Callable[[Value], Value]) -> Value | Coded:
     """Apply what only picks or reorders elements, to the codes if there are any."""
+    x = settled(x)
     if not isinstance(x, Coded):
-        return move(real(x))
+        return move(x)
     x = x.without_offset() or x
     return replace(x, codes=move(x.codes))
 
 
-@dataclass(frozen=True)
-class Call:
-    proto: onnx.NodeProto
-    name: str
-    opset: int
-    batch: int  # the size that the file's shapes assume
-
-    def get(self, attribute: str, default: Any = None) -> Any:
-        for found in self.proto.attribute:
-            if found.name == attribute:
-                value = helper.get_attribute_value(found)
-                return value.decode() if isinstance(value, bytes) else value
-        return default
-
-    def evaluate(self, *inputs: Array | None) -> list[Array]:
-        """The node's results by ONNX's own reference implementation."""
-        node = onnx.NodeProto()
-        node.CopyFrom(self.proto)
-        node.domain, names = "", [f"in{n}" if x is not None else "" for n, x in enumerate(inputs)]
-        node.input[:] = names
-        sources, results = (
-            [helper.make_empty_tensor_value_info(name) for name in side if name]
-            for side in (names, node.output)
-        )
-        graph = helper.make_graph([node], "node", sources, results)
-        feeds = {name: x for name, x in zip(names, inputs, strict=True) if name}
-        values: Any = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, feeds)
-        return [np.asarray(value) for value in values]
+def numbered(shape: tuple[int, ...]) -> Array:
+    """A tensor that holds each element's own index."""
+    supported(prod(shape) <= MOST_VALUES, f"moving a batch of over {MOST_VALUES:,} values")
+    return np.arange(prod(shape), dtype=np.int32).reshape(shape)
 
 
-CONVERTERS: dict[str, Callable[..., Any]] = {}
-"""By op type. Each takes a `Call` and the node's inputs, and returns its output or a list."""
+def as_view(x: Operand, batch: int) -> View:
+    return x if isinstance(x, View) else View(settled(x), numbered((batch, *x.shape)), batch)
 
 
-def converts(*op_types: str) -> Callable[[F], F]:
-    def register(converter: F) -> F:
-        CONVERTERS.update(dict.fromkeys(op_types, converter))
-        return converter
+def viewed(source: Operand, numbers: Array, batch: int) -> Operand:
+    """The elements of `source` that `numbers` lists. It is no `View` if nothing has to move."""
+    supported(numbers.size, "a tensor with no elements")
+    if isinstance(source, View):
+        return viewed(source.source, source.numbers.ravel()[numbers], batch)
+    view = View(settled(source), np.asarray(numbers), batch)
+    same_layout = channels_last_shape(view.shape) == channels_last_shape(source.shape)
+    if same_layout and view.keeps_batch and (np.diff(numbers[0].ravel()) == 1).all():
+        return view.settled
+    return view
 
-    return register
+
+def rearranged(x: Operand, batch: int, move: Callable[[Array], Array]) -> Operand:
+    """Apply a NumPy function that only picks and reorders elements."""
+    view = as_view(x, batch)
+    return viewed(view.source, move(view.numbers), batch)

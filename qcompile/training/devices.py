@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -40,18 +39,3 @@ def autocast_type(precision: str, device: torch.device) -> torch.dtype | None:
     is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     is_mixed = precision == "bfloat16" or (precision == "auto" and is_native)
     return torch.bfloat16 if is_mixed else None
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """A GPU's convolutions keep only 10 bits by default, so their scores are not the build's."""
-    backends: Any = torch.backends
-    settings = backends.cudnn.conv, backends.cuda.matmul
-    previous = [setting.fp32_precision for setting in settings]
-    try:
-        for setting in settings:
-            setting.fp32_precision = "ieee"
-        yield
-    finally:
-        for setting, precision in zip(settings, previous, strict=True):
-            setting.fp32_precision = precision

@@ -14,7 +14,8 @@ def make_optimizer(net: Network, recipe: Recipe) -> optim.Optimizer:
     """Decay applies to weights alone, not to biases, BatchNorm or a quantizer's scalars."""
     special: list[dict[str, Any]] = [g for m in net.methods for g in m.parameter_groups()]  # type: ignore[operator]
     taken = {parameter for group in special for parameter in group["params"]}
-    rest = [p for p in net.parameters() if p.requires_grad and p not in taken]
+    left_out = taken | net.idle_parameters()
+    rest = [p for p in net.parameters() if p.requires_grad and p not in left_out]
     if not rest and not taken:
         raise QCompileError("the model has no parameters to train")
     groups: list[dict[str, Any]] = [

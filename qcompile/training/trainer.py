@@ -20,13 +20,14 @@ from qcompile.errors import QCompileError
 from qcompile.frontend.torch.freezer import to_graph
 from qcompile.frontend.torch.nested import leaves
 from qcompile.frontend.torch.network import Network
+from qcompile.frontend.torch.precision import full_precision
 from qcompile.ir import Array
 from qcompile.quantizers import calibrate
 from qcompile.tasks import ModelInfo, Task, task_for
 from qcompile.training.batch_norm import refresh_batch_norm
 from qcompile.training.batches import Batches
 from qcompile.training.checkpoints import load_checkpoint, save_checkpoint
-from qcompile.training.devices import autocast_type, without_tf32
+from qcompile.training.devices import autocast_type
 from qcompile.training.history import History
 from qcompile.training.layout import image_layout
 from qcompile.training.loop import Loop
@@ -114,7 +115,7 @@ class Trainer(Loop):
                 raise KeyboardInterrupt
 
     @torch.no_grad()
-    @without_tf32()
+    @full_precision()
     def predict(self, samples: Array) -> tuple[Array, ...]:
         outputs = self.net.eval()(self._arrange(torch.from_numpy(samples)))
         return tuple(output.cpu().numpy() for output in leaves(outputs))

@@ -91,6 +91,13 @@ def tile_start(index: Expr, size: int, total: int) -> Expr:
     return minimum(index * size, total - size) if total % size else index * size
 
 
+def fence(x: Expr) -> Expr:
+    """The same vector, which LLVM will not merge with the instructions that use it."""
+    floats = x if dtype_of(x) == "float32" else reinterpret(x, "float32")
+    fenced = intrinsic("arithmetic.fence", str(floats.ty), floats)
+    return fenced if floats is x else reinterpret(fenced, dtype_of(x))
+
+
 def popcount(x: Expr) -> Expr:
     return intrinsic("ctpop", str(x.ty), x)
 
@@ -125,6 +132,31 @@ def by_register(registers: int, function: Callable[..., Expr], *vectors: Expr) -
     return join([function(*(part(vector, i) for vector in vectors)) for i in range(registers)])
 
 
+def _long(value: int) -> Expr:
+    return tirx.IntImm("int64", value)
+
+
+def _add_terms(index: Expr, factor: int, terms: dict[Any, int]) -> int:
+    """Add `factor * index` to `terms`, a factor for each variable part; returns the constant."""
+    if isinstance(index, int | np.integer | tirx.IntImm):
+        return factor * int(index)
+    if isinstance(index, tirx.Add | tirx.Sub):
+        sign = 1 if isinstance(index, tirx.Add) else -1
+        return _add_terms(index.a, factor, terms) + _add_terms(index.b, sign * factor, terms)
+    if isinstance(index, tirx.Mul) and isinstance(index.b, tirx.IntImm):
+        return _add_terms(index.a, factor * int(index.b), terms)
+    terms[index] = terms.get(index, 0) + factor
+    return 0
+
+
+def is_next(a: Expr, b: Expr, distance: int) -> bool:
+    """True if `b` is plainly `a + distance`."""
+    terms: dict[Any, int] = {}
+    return _add_terms(b, 1, terms) + _add_terms(a, -1, terms) == distance and not any(
+        terms.values()
+    )
+
+
 class Memory:
     """An array of one type, addressed in elements."""
 
@@ -136,11 +168,22 @@ class Memory:
         return Memory(self._builder, self._buffer, self._start + offset)
 
     def load(self, index: Expr, lanes: int = 1) -> Expr:
-        return tirx.BufferLoad(self._buffer, [ramp(self._start + index, lanes)])
+        return tirx.BufferLoad(self._buffer, [self._place(index, lanes)])
 
     def store(self, index: Expr, value: Expr) -> None:
-        where = ramp(self._start + index, lanes_of(value))
-        self._builder.emit(tirx.BufferStore(self._buffer, value, [where]))
+        place = self._place(index, lanes_of(value))
+        self._builder.emit(tirx.BufferStore(self._buffer, value, [place]))
+
+    def _place(self, index: Expr, lanes: int) -> Expr:
+        """In 64 bits and with its constant last, so that neighbours share one address register."""
+        terms: dict[Any, int] = {}
+        constant = _add_terms(self._start, 1, terms) + _add_terms(index, 1, terms)
+        key = tuple((hash(part), factor) for part, factor in terms.items())
+        if key not in self._builder.addresses:
+            parts = (cast(part, "int64") * factor for part, factor in terms.items())
+            self._builder.addresses[key] = sum(parts, _long(0)), terms
+        place = self._builder.addresses[key][0] + _long(constant)
+        return place if lanes == 1 else tirx.Ramp(place, _long(1), lanes)
 
     def prefetch(self, index: Expr) -> None:
         """Ask for a line in the second-level cache; the address need not be valid."""
@@ -174,6 +217,7 @@ class Builder:
     def __init__(self) -> None:
         self.pointers: dict[Operand, Any] = {}
         self.declarations: list[Any] = []
+        self.addresses: dict[object, tuple[Expr, object]] = {}  # so that each is built once
         self.task_count = self.tasks_per_turn = 0
         self._views: dict[tuple[Operand, str], Memory] = {}
         self._range = tirx.Var("begin", "int32"), tirx.Var("end", "int32")
@@ -204,6 +248,11 @@ class Builder:
         if not np.diff(numbers, 2).any():
             return index * int(numbers[1] - numbers[0]) + int(numbers[0])
         return self.let(cast(self.table(narrowest(numbers)).load(index), "int32"))
+
+    def hidden(self, count: Expr) -> Expr:
+        """A loop's length in a form that LLVM cannot see, so that it leaves the loop rolled."""
+        is_known = isinstance(count, int) and count > 1
+        return self.let(self.table(np.array([count], np.int32)).load(0)) if is_known else count
 
     def let(self, value: Expr) -> Expr:
         """`value`, computed once and here."""

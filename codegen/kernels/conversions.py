@@ -11,6 +11,7 @@ from qcompile.codegen.tir import (
     Expr,
     by_register,
     cast,
+    fence,
     intrinsic,
     join,
     lanes_of,
@@ -88,4 +89,4 @@ def _x86_pack(isa: InstructionSet, registers: Sequence[Expr], dtype: str) -> Exp
         return packed
     # The instructions work within each 128 bits, which leaves the registers' parts interleaved.
     order = np.arange(isa.lanes).reshape(-1, len(registers), 4 // len(registers)).swapaxes(0, 1)
-    return reinterpret(shuffle([reinterpret(packed, "int32")], order.ravel()), dtype)
+    return reinterpret(fence(shuffle([reinterpret(packed, "int32")], order.ravel())), dtype)

@@ -11,7 +11,7 @@ from qcompile.codegen.tir import (
     Expr,
     cast,
     dtype_of,
-    intrinsic,
+    fence,
     like,
     maximum,
     minimum,
@@ -24,7 +24,7 @@ from qcompile.ir import Bits, Int, Node, ops
 
 def product(a: Expr, b: Expr) -> Expr:
     """Rounded on its own. Fused with a later sum, it could move a value across a threshold."""
-    return intrinsic("arithmetic.fence", str(a.ty), a * b)
+    return fence(a * b)
 
 
 @elementwise_kernel(ops.Affine)

@@ -14,6 +14,7 @@ from qcompile.codegen.tir import (
     Builder,
     Expr,
     cast,
+    is_next,
     join,
     like,
     maximum,
@@ -61,13 +62,29 @@ def _store(buffer: Buffer, places: list[Lanes], values: list[Expr]) -> None:
             _store_bits(buffer, lanes, masks)
         return
     layout, width = buffer.layout, places[0].width
-    if np.dtype(layout.encoding.dtype).itemsize < 4:
-        together = places[0].k.let(_narrowed(buffer, places, values))
-        values = [take(together, n * width, width) for n in range(len(values))]
-    for lanes, value in zip(places, values, strict=True):
-        stored = take(value, 0, min(width, layout.pitch * lanes.pixels))
-        at = layout.offset(lanes.y, lanes.x) + lanes.block * width
-        lanes.k.memory(buffer, layout.encoding.dtype).store(at, stored)
+    memory = places[0].k.memory(buffer, layout.encoding.dtype)
+    starts = [layout.offset(lanes.y, lanes.x) + lanes.block * width for lanes in places]
+    stored = min(width, layout.pitch * places[0].pixels)
+    if layout.itemsize == 4:
+        for start, value in zip(starts, values, strict=True):
+            memory.store(start, take(value, 0, stored))
+        return
+    together, first = places[0].k.let(_narrowed(buffer, places, values)), 0
+    while first < len(places):
+        # Neighbours in memory are stored at once, where they make an aligned part of the vector.
+        count = next(
+            count
+            for count in (4, 2, 1)
+            if first % count == 0 and _are_neighbours(starts[first:], count, width, stored)
+        )
+        memory.store(starts[first], take(together, first * width, count * stored))
+        first += count
+
+
+def _are_neighbours(starts: list[Expr], count: int, width: int, stored: int) -> bool:
+    if count > 1 and (len(starts) < count or stored < width):
+        return False
+    return all(is_next(starts[0], starts[n], n * width) for n in range(1, count))
 
 
 def _narrowed(buffer: Buffer, places: list[Lanes], values: list[Expr]) -> Expr:

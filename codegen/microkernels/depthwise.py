@@ -17,12 +17,13 @@ from qcompile.codegen.microkernels.products import ProductKernel
 from qcompile.codegen.microkernels.sums import Sums, longest_run
 from qcompile.codegen.storage.operands import Weights
 from qcompile.codegen.targets import InstructionSet
-from qcompile.codegen.tir import Builder, Expr, Memory, cast, join, like, reinterpret, shuffle
+from qcompile.codegen.tir import Builder, Expr, Memory, cast, like, reinterpret
 from qcompile.common.integers import ceil_div
 from qcompile.ir import Array, Window
 
-MOST_UNROLLED_ROWS = 3
+MOST_UNROLLED_ROWS = 5
 MOST_UNROLLED_PRODUCTS = 256
+SLIDE_INSTRUCTIONS = 3  # to widen, shift and insert; one permutation of bytes is slower
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,12 +73,6 @@ class Depthwise(ProductKernel):
     def input_format(self) -> InputFormat:
         return InputFormat(self.encoding, self.width, self.conv.window.padding)
 
-    @property
-    def permutes_bytes(self) -> bool:
-        """Whether one instruction can slide a word of bytes."""
-        has_permute = self.isa.has("avx512vbmi") or self.isa.architecture.name == "aarch64"
-        return has_permute and self.instruction.inputs_per_lane == 4
-
     @cached_property
     def _words(self) -> Array:
         """The weights as [block, row, word, lane, input]. A word has its last tap first."""
@@ -92,7 +87,7 @@ class Depthwise(ProductKernel):
     @cached_property
     def inner_loop(self) -> InnerLoop:
         _, rows, words, *_ = self._words.shape
-        slides = 1 if self.permutes_bytes else 3
+        slides = SLIDE_INSTRUCTIONS
         if self.instruction.inputs_per_lane == 1:
             slides = self.encoding.dtype != self.instruction.input_dtype
         fields = vars(self.loop_over(rows * words, rows * words))
@@ -144,10 +139,13 @@ class Depthwise(ProductKernel):
             for y, tap in readers
             for word in range(count)
         }
+        uses = []
         for x, word in np.ndindex(tile.shape.columns, count):
             taps = min(per_lane, window.size[1] - word * per_lane)
             last = x * window.stride[1] + (word * per_lane + taps - 1) * window.dilation[1]
-            inputs = words.ending_at(last, taps)
+            uses.append((last, -taps, x, word))
+        for last, fewer_taps, x, word in sorted(uses):  # the fullest word at a column serves all
+            inputs = words.ending_at(last, -fewer_taps)
             for y, _ in readers:
                 (total,) = sums.cells[y * tile.shape.columns + x]
                 total.value = instruction.multiply_add(total.value, inputs, vectors[y, word])
@@ -170,14 +168,10 @@ class _Words:
         return self._made[column][0]
 
     def _slide(self, old: Expr | None, new: Expr) -> Expr:
-        instruction, width = self._kernel.instruction, self._kernel.width
+        instruction = self._kernel.instruction
         dtype, per_lane = instruction.input_dtype, instruction.inputs_per_lane
         if per_lane == 1:
             return cast(new, dtype)
-        if old is not None and self._kernel.permutes_bytes:
-            slots = np.arange(width * per_lane)
-            lanes = np.where(slots % per_lane, slots - 1, slots.size + slots // per_lane)
-            return shuffle([old, join([self._k.let(new)] * per_lane)], lanes)
         bits = 8 * np.dtype(dtype).itemsize
         unsigned = reinterpret(new, "u" + self._kernel.encoding.dtype.removeprefix("u"))
         word = cast(unsigned, f"uint{bits * per_lane}")

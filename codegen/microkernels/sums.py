@@ -90,5 +90,7 @@ class Sums:
             for number, span in enumerate(spans):
                 if number == first_in_run:
                     stack.enter_context(self.run())
-                indices.append(stack.enter_context(self._k.loop(span.length, span.first)))
+                # Unrolled, neighbouring taps would share inputs, which LLVM then keeps and spills.
+                count = self._k.hidden(span.length) if number < 3 else span.length
+                indices.append(stack.enter_context(self._k.loop(count, span.first)))
             yield indices[0], indices[1], indices[2] * length + indices[3]

@@ -29,7 +29,6 @@ X86_64 = Architecture(
         "avx512dq": Feature("avx512dq", (7, 0, _EBX, 17, _ZMM)),
         "avx512bw": Feature("avx512bw", (7, 0, _EBX, 30, _ZMM)),
         "avx512vl": Feature("avx512vl", (7, 0, _EBX, 31, _ZMM)),
-        "avx512vbmi": Feature("avx512vbmi", (7, 0, _ECX, 1, _ZMM)),
         "avx512vnni": Feature("avx512_vnni", (7, 0, _ECX, 11, _ZMM)),
         "avx512vpopcntdq": Feature("avx512_vpopcntdq", (7, 0, _ECX, 14, _ZMM)),
     },
@@ -39,7 +38,7 @@ _SSE4 = ("ssse3", "sse4.1", "sse4.2", "popcnt")
 _AVX2 = (*_SSE4, "avx2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
 _VNNI = (*_AVX512, "avx512vnni")
-_ICE_LAKE = (*_VNNI, "avx512vbmi", "avx512vpopcntdq")
+_ICE_LAKE = (*_VNNI, "avx512vpopcntdq")
 
 _CORE = Core(gigahertz=4, vector_units=4, multipliers=2, load_units=2, load_cycles=0.05)
 # Intel's cores give only two ports to 512-bit instructions.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from qcompile import ir
 from qcompile.errors import QCompileError, describe, unknown_name
@@ -64,7 +64,10 @@ class LoweringPass(Pass[ir.Graph]):
             raise ir.IRError("it changed the graph's inputs or outputs")
 
 
-def arrange(standard: Sequence[Pass[G]], extra: Iterable[Pass[G]]) -> list[Pass[G]]:
+P = TypeVar("P", bound=Pass[Any])
+
+
+def arrange(standard: Sequence[P], extra: Iterable[P]) -> list[P]:
     """`standard`, with each of `extra` in the place that it asks for."""
     steps = list(standard)
     for step in extra:

@@ -10,6 +10,7 @@ from qcompile.codegen.targets import InstructionSet, Target
 from qcompile.ir import Node
 
 UNHIDDEN_SHARE = 0.3  # of the shorter of computing and fetching, which mostly overlap
+CROWDING_SHARE = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +43,11 @@ class Choice:
         loop, isa = self.kernel.inner_loop, self.kernel.isa
         computing = prod(self.counts) * loop.tile_cycles(isa, self.tile) + loop.stage_cycles
         fetching = self.weight_bytes / isa.core.far_bytes_per_cycle
-        return max(computing, fetching) + UNHIDDEN_SHARE * min(computing, fetching)
+        cycles = max(computing, fetching) + UNHIDDEN_SHARE * min(computing, fetching)
+        # Weights that outgrow the second cache also push other layers' out of the third.
+        return cycles + CROWDING_SHARE * fetching * (
+            self.weight_bytes > isa.core.second_cache_bytes
+        )
 
 
 def applicable_kernels(

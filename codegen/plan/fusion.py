@@ -8,7 +8,7 @@ from qcompile.codegen.plan.steps import Step
 from qcompile.codegen.storage.operands import Port
 from qcompile.codegen.targets import InstructionSet
 from qcompile.errors import QCompileError
-from qcompile.ir import Graph, Node, Op, ops
+from qcompile.ir import Graph, Node, Op, match, ops
 
 Chooser = Callable[[list[Node], list[Microkernel]], Choice | None]
 """Picks from the microkernels that can run a step's nodes."""
@@ -21,18 +21,23 @@ def fuse(
     steps: list[Step] = []
     numbers: dict[Node, int] = {}
     inputs, users = graph.inputs, graph.users()
+    shortcuts = {node: _decoded_shortcut(node, users, graph.outputs) for node in graph.nodes}
+    delayed = {link for links in shortcuts.values() for link in links}
     for node in graph.nodes:
+        if node in delayed:
+            continue
         if isinstance(node.op, ops.Elementwise):
-            latest = max(numbers[source] for source in node.inputs)
+            nodes = [*shortcuts[node], node]
+            latest = max(numbers[x] for each in nodes for x in each.inputs if x not in nodes)
             head = steps[latest].head
             if takes_epilogue(head.op) and head.type.shape == node.type.shape:
-                steps[latest].nodes.append(node)
+                steps[latest].nodes += nodes
                 numbers[node] = latest
                 continue
         width = min(isa.block_width, 1 << (node.type.channels - 1).bit_length())
         port = Port("inputs", inputs.index(node)) if isinstance(node.op, ops.Input) else None
         numbers[node] = len(steps)
-        steps.append(Step([node], isa, width, port))
+        steps.append(Step([*shortcuts[node], node], isa, width, port))
 
     for step in (step for step in steps if isinstance(step.head.op, ops.Convolution)):
         step.choice = choose(step.nodes, kernels_for(step, users[step.head]))
@@ -41,6 +46,23 @@ def fuse(
         step.width = step.choice.kernel.width
     outputs = enumerate(graph.outputs)
     return steps + [Step([], isa, 1, Port("outputs", n), source=node) for n, node in outputs]
+
+
+def _decoded_shortcut(
+    node: Node, users: dict[Node, list[Node]], outputs: tuple[Node, ...]
+) -> list[Node]:
+    """The nodes that turn codes into one of a sum's inputs, if only the sum needs them.
+
+    They wait for it, so that the shortcut is stored as bytes instead of floats.
+    """
+    if not isinstance(node.op, ops.Add):
+        return []
+    for source in node.inputs:
+        chain = match(source, ops.Affine, ops.Decode)
+        is_private = users[source] == [node] and source not in outputs
+        if chain and is_private and source.type.shape == node.type.shape:
+            return chain[::-1] if users[chain[1]] == [source] else [source]
+    return []
 
 
 def kernels_for(step: Step, users: list[Node]) -> list[Microkernel]:

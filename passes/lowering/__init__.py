@@ -5,6 +5,7 @@ from collections.abc import Container
 from qcompile.ir import Op
 from qcompile.passes.lowering.affines import FoldBatchNorm, FoldScales, MergeAffines
 from qcompile.passes.lowering.cleanup import RemoveDeadCode, ShareDuplicates
+from qcompile.passes.lowering.concats import SimplifyConcats
 from qcompile.passes.lowering.decomposition import Decompose
 from qcompile.passes.lowering.flatten import AbsorbFlatten
 from qcompile.passes.lowering.packing import Estimate, PackBits
@@ -12,7 +13,7 @@ from qcompile.passes.lowering.rearrangements import HoistElementwise, MergeMoves
 from qcompile.passes.lowering.reorder import HoistQuantizers, SinkAffines
 from qcompile.passes.lowering.rounding import DropRoundedClips
 from qcompile.passes.lowering.thresholds import IntegerThresholds
-from qcompile.passes.manager import LoweringPass
+from qcompile.passes.manager import LoweringPass, arrange
 
 __all__ = [
     "AbsorbFlatten",
@@ -28,6 +29,7 @@ __all__ = [
     "PackBits",
     "RemoveDeadCode",
     "ShareDuplicates",
+    "SimplifyConcats",
     "SinkAffines",
     "pipeline",
     "simplifications",
@@ -52,4 +54,5 @@ def simplifications(has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass,
 
 def pipeline(estimate: Estimate, has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass, ...]:
     moves = MergeMoves(), HoistElementwise()
-    return *moves, *simplifications(has_kernel), PackBits(estimate), ShareDuplicates()
+    simplifying = arrange(simplifications(has_kernel), [SimplifyConcats(after="decompose")])
+    return *moves, *simplifying, PackBits(estimate), ShareDuplicates()

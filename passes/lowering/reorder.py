@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcompile.ir import Int, Node, Shared, ops
+from qcompile.ir import F32, Int, Node, Shared, ops
 from qcompile.passes.lowering.chains import QUANTIZERS, chain_to, is_monotonic, is_rising, replay
 from qcompile.passes.manager import LoweringPass
 
@@ -45,16 +45,18 @@ def _takes_maximum(node: Node) -> bool:
 
 @dataclass(frozen=True)
 class SinkAffines(LoweringPass):
-    """maxpool(affine(integers)) -> affine(maxpool(integers)), if no scale is negative"""
+    """maxpool(clip(affine(integers))) -> clip(affine(maxpool(integers))), if every channel rises"""
 
     def rule(self, node: Node, shared: Shared) -> Node | None:
-        if not _takes_maximum(node) or not isinstance(node.input.op, ops.Affine):
+        if not _takes_maximum(node) or node.type.element != F32:
             return None
-        affine = node.input
-        if (
-            shared(affine)
-            or not is_rising(affine)
-            or not isinstance(affine.input.type.element, Int)
-        ):
+        chain = chain_to(node, lambda n: is_rising(n) and not shared(n) and n.type.element == F32)[
+            :-1
+        ]
+        if not chain or not isinstance(chain[0].input.type.element, Int):
             return None
-        return affine.on(node.on(affine.input))
+        return (
+            replay(chain, node.on(chain[0].input))
+            if node.type.pixels <= node.input.type.pixels
+            else None
+        )

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 import qcompile
+from qcompile import ir
+from qcompile.ir import ops
 from qcompile.api.building import lower
 from qcompile.api.execution import open_build
 from qcompile.codegen.peaks import measure_peaks
@@ -148,3 +150,45 @@ def test_a_sum_overwrites_its_shortcut_only_where_that_is_safe(side, result, in_
     assert any(call.step.overwrites for call in program.calls) == in_place
     build = compiled(net, x, target=target)
     assert_agree(load(build.folder, threads=3)(x.numpy()), net(x))
+
+
+@pytest.mark.parametrize(
+    ("target", "stride", "window"), [("host", 1, 3), ("x86", 2, 3), ("arm", 2, 5)]
+)
+def test_a_wide_tensor_passes_between_layers_a_few_rows_at_a_time(target, stride, window):
+    x = torch.randn(2, 8, 91, 75)
+    model = nn.Sequential(
+        *(nn.Conv2d(8, 100, 1), nn.ReLU6()),
+        *(nn.Conv2d(100, 100, window, stride, window // 2, groups=100), nn.ReLU6()),
+        nn.Conv2d(100, 12, 1),
+    )
+    graph = qcompile.freeze(prepared(model, x, "int8"))
+    build = built(graph, x, target=target)
+    expand, depthwise, _ = build.module.manifest["layers"]
+    assert expand["step"] == depthwise["step"]
+    assert build.module.manifest["arena_bytes"] < 91 * 75 * 100
+    assert (open_build(build.folder, 3)(x.numpy()) == graph(x.numpy())).mean() > 0.99
+    assert (open_build(build.folder, 3)(x.numpy()) == build.module(x.numpy())).all()
+
+
+def test_joined_tensors_are_never_stored_as_floats():
+    def forward(net, x):
+        first = torch.cat([net.a(x), net.b(x)], 1)
+        return net.last(torch.cat([first, net.c(x)], 1).relu())
+
+    layers = {name: nn.Conv2d(3, width, 1) for name, width in zip("abc", (5, 16, 23), strict=True)}
+    x = torch.randn(2, 3, 6, 7)
+    build = compiled(prepared(Lambda(forward, last=nn.Conv2d(44, 4, 3), **layers), x, "int8"), x)
+    assert build.ops.count("concat") == 1
+    writes = [write for step in build.module.manifest["steps"] for write in step["writes"]]
+    assert [w["layout"]["encoding"]["dtype"] for w in writes].count("float32") == 1  # the output
+
+
+def test_a_shortcut_of_codes_is_stored_as_bytes():
+    x = ops.Input((32, 5, 6))()
+    levels = ops.Decode()(ops.Round(-128, 127)(ops.Affine(30)(x)))
+    weights = ir.Codebook.of(np.eye(32)[::-1].reshape(32, 1, 1, 32), np.array([0, 1]))
+    y = ops.Add()(ops.Affine(0.5)(ops.Conv(weights)(levels)), ops.Affine(0.25)(levels))
+    build = built(ir.Graph.of([x], [y]), torch.randn(2, 32, 5, 6))
+    stored = build.module.manifest["steps"][0]["writes"]
+    assert "float32" not in [write["layout"]["encoding"]["dtype"] for write in stored]

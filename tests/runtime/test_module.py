@@ -131,3 +131,20 @@ def test_the_runtime_and_help_load_neither_torch_nor_tvm():
         "except SystemExit: print({'torch', 'tvm'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).endswith("set()\n")
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 37), (70,), (6, 3, 3)])
+@pytest.mark.parametrize("method", ["float", "xnor"])
+def test_an_input_that_is_not_finite_is_refused(shape, method):
+    x = torch.randn(3, *shape)
+    layer = nn.Conv2d(shape[0], 4, 1) if shape[1:] else nn.Linear(shape[0], 4)
+    graph = qcompile.freeze(prepared(nn.Sequential(layer), x, method))
+    module = load(qcompile.build(graph))
+    for place, value in [(0, np.nan), (-1, np.inf), (41, -np.inf)]:
+        bad = x.numpy().copy()
+        bad[2].reshape(-1)[place] = value
+        with pytest.raises(ModuleError, match="input 0 holds a value that is not finite, in sample 2"):
+            module(bad)
+        with pytest.raises(qcompile.QCompileError, match="not finite"):
+            graph(bad)
+    module(np.full_like(bad, np.finfo(np.float32).max))

@@ -73,9 +73,10 @@ class Concat(Op):
         shapes = {(*p.shape[: self.axis], total, *p.shape[self.axis + 1 :]) for p in parts}
         require(len(shapes) == 1, f"cannot join {', '.join(map(str, parts))} on axis {self.axis}")
         for part in parts:
-            part.expect(Float)
+            part.expect(Float, Code)
+            require(part.element == parts[0].element, f"cannot join {parts[0]} and {part}")
         height, width, channels = shapes.pop()
-        return TensorType((height, width, channels))
+        return TensorType((height, width, channels), parts[0].element)
 
     def evaluate(self, node: Node, *parts: Array) -> Array:
         return np.concatenate(parts, axis=self.axis + 1)

@@ -8,7 +8,7 @@ from qcompile.codegen.kernels.ports import ingest
 from qcompile.codegen.kernels.registry import row_kernel, tensor_kernel
 from qcompile.codegen.kernels.rings import BandMaker, feed
 from qcompile.codegen.plan.steps import Step
-from qcompile.codegen.tir import Builder
+from qcompile.codegen.tir import Builder, Expr
 from qcompile.ir import Op, ops
 
 
@@ -43,9 +43,12 @@ def _band_maker(k: Builder, step: Step) -> BandMaker:
     feeders = _feeders(k, step)
     if step.choice:
         return Convolution(k, step, feeders).write_band
-    makers = [*feeders, partial(row_kernel.function_for(step.head.op), k, step, step.head.op)]
+    makers: list[BandMaker] = [
+        *feeders,
+        partial(row_kernel.function_for(step.head.op), k, step, step.head.op),
+    ]
 
-    def make_row(y: object) -> None:
+    def make_row(y: Expr) -> None:
         for make in makers:
             make(y)
 

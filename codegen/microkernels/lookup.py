@@ -5,7 +5,7 @@ for those inputs are the index of its entry, so a permutation and an addition do
 several multiply-adds. The indices stay packed in memory.
 """
 
-from functools import cached_property, reduce
+from functools import cached_property
 
 import numpy as np
 
@@ -118,12 +118,10 @@ class Lookup(Microkernel):
             left = x * window.stride[1] - window.padding[1][0] + column * window.dilation[1]
             pixel = k.memory(tile.source, "float32").at(tile.source.layout.offset(top, left))
             values = [splat(pixel.load(number * self._depth + n), width) for n in range(inputs)]
-            terms = list(zip(values, levels, strict=True))
-            entries = k.let(
-                reduce(
-                    lambda total, term: multiply_add(*term, total), terms[1:], values[0] * levels[0]
-                )
-            )
+            entries = values[0] * levels[0]
+            for value, level in zip(values[1:], levels[1:], strict=True):
+                entries = multiply_add(value, level, entries)
+            entries = k.let(entries)
             for total, index in zip(totals, indices, strict=True):
                 name = _PERMUTE[self.isa.vector_bits]
                 total.value += intrinsic(name, f"float32x{width}", entries, index)

@@ -130,7 +130,8 @@ class Nest:
 
 def _perfect_nest(schedule: s_tir.Schedule, counts: tuple[int, int, int]) -> tuple[list[Any], Any]:
     root = schedule.mod["main"].body.block
-    loops, statement = [], root.body
+    loops: list[Any] = []
+    statement = root.body
     while isinstance(statement, tirx.For):
         allowed = [tirx.ForKind.SERIAL, tirx.ForKind.UNROLLED] + [tirx.ForKind.PARALLEL] * (
             not loops

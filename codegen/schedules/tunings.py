@@ -106,4 +106,4 @@ class Tunings:
 
 def _tuning(fields: dict[str, Any]) -> Tuning:
     tile = TileShape(**{name: int(size) for name, size in fields["tile"].items()})
-    return Tuning(**fields | {"tile": tile})
+    return Tuning(fields["kernel"], tile, fields.get("trace"), fields.get("operands"))

@@ -53,6 +53,5 @@ def simplifications(has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass,
 
 
 def pipeline(estimate: Estimate, has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass, ...]:
-    moves = MergeMoves(), HoistElementwise()
-    simplifying = arrange(simplifications(has_kernel), [SimplifyConcats(after="decompose")])
-    return *moves, *simplifying, PackBits(estimate), ShareDuplicates()
+    moves = (kind(after="decompose") for kind in (MergeMoves, HoistElementwise, SimplifyConcats))
+    return *arrange(simplifications(has_kernel), moves), PackBits(estimate), ShareDuplicates()

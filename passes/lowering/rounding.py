@@ -30,7 +30,7 @@ class DropRoundedClips(LoweringPass):
             largest = np.finfo(np.float32).max
             with np.errstate(over="ignore"):
                 return evaluate_chain(
-                    [affine, node], np.clip(np.float32([bound]), -largest, largest)
+                    [affine, node], np.clip(np.full(1, bound, np.float32), -largest, largest)
                 )
 
         lo = -inf if np.array_equal(codes_at(clip.lo), codes_at(-inf)) else clip.lo

@@ -13,6 +13,24 @@ from qcompile.common.files import read_lines
 from qcompile.errors import QCompileError
 from qcompile.runtime.loader import MANIFEST
 
+
+def _import_plugins(sources: list[str] | None) -> list[str] | None:
+    for source in sources or []:
+        from qcompile.common.specs import import_source
+
+        import_source(source)
+    return sources
+
+
+Plugins = Annotated[
+    list[str] | None,
+    Option(
+        "--plugin",
+        metavar="FILE.py",
+        help="A file or module that defines ops, kernels or targets; repeatable.",
+        callback=_import_plugins,
+    ),
+]
 Build = Annotated[Path, Argument(metavar="BUILD", help="A folder that `qcompile build` wrote.")]
 RunOrBuild = Annotated[Path, Argument(metavar="RUN|BUILD")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -13,6 +13,7 @@ from qcompile.cli.common import (
     Classes,
     Mean,
     Passes,
+    Plugins,
     RunOrBuild,
     Std,
     is_build,
@@ -62,10 +63,6 @@ def build(
     schedule: Annotated[
         str | None, Option(metavar="FILE.py:FUNCTION", help="Schedules every convolution's loops.")
     ] = None,
-    plugins: Annotated[
-        list[str] | None,
-        Option("--plugin", metavar="FILE.py", help="Adds its ops, microkernels and targets."),
-    ] = None,
     name: Annotated[
         str, Option(help="Of the C function, static library and CMake package.")
     ] = "model",
@@ -86,6 +83,7 @@ def build(
     out: Annotated[
         Path | None, Option(metavar="BUILD", help="By default build/RUN-TARGET.")
     ] = None,
+    plugins: Plugins = None,
 ) -> None:
     """Compile a run or an ONNX file into a folder that a device can run."""
     from qcompile.api import building, tuning
@@ -93,8 +91,6 @@ def build(
     from qcompile.codegen.schedules.tunings import Tunings
     from qcompile.common import specs
 
-    for plugin in plugins or []:
-        specs.import_source(plugin)
     source, cpu = source or Run.latest().folder, find_target(target)
     graph, names = _read_graph(source, input_shapes, outputs), read_classes(classes)
     extra = [specs.create("pass", spec, {}) for spec in passes or []]
@@ -130,6 +126,7 @@ def export(
     format: Annotated[str, Option(help="onnx, or qonnx for evenly spaced levels.")] = "onnx",
     input_shapes: InputShapes = None,
     outputs: Outputs = None,
+    plugins: Plugins = None,
 ) -> None:
     """Write a run's frozen model for other tools."""
     from qcompile.api import exchange
@@ -172,6 +169,7 @@ def inspect(
     as_json: AsJson = False,
     input_shapes: InputShapes = None,
     outputs: Outputs = None,
+    plugins: Plugins = None,
 ) -> None:
     """Show each layer's widths and cost and, in a build, its kernel."""
     from qcompile.ir import summarize

@@ -11,6 +11,7 @@ from qcompile.cli.common import (
     AsJson,
     Build,
     Mean,
+    Plugins,
     RunOrBuild,
     Std,
     Threads,
@@ -67,6 +68,7 @@ def eval(
     ] = None,
     threads: Threads = 1,
     as_json: AsJson = False,
+    plugins: Plugins = None,
 ) -> None:
     """Score a run's frozen model, or a build, on a data set's test split."""
     from qcompile.api.evaluation import data_for, evaluate
@@ -80,7 +82,9 @@ def eval(
 
 
 def verify(
-    build: Build, samples: Annotated[int, Option(min=1, help="Random inputs to try.")] = 4
+    build: Build,
+    samples: Annotated[int, Option(min=1, help="Random inputs to try.")] = 4,
+    plugins: Plugins = None,
 ) -> None:
     """Check every tensor of a build against the interpreter."""
     from qcompile.api import verification

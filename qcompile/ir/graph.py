@@ -6,6 +6,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from qcompile.ir.interpreter import interpret
+from qcompile.ir.printer import format_graph
 from qcompile.ir.types import Array, IRError, TensorType, channels_last_shape
 
 
@@ -119,13 +121,9 @@ class Graph:
 
     def __call__(self, *inputs: Array) -> Any:
         """Interpret the graph, with the conventions of a compiled module."""
-        from qcompile.ir.interpreter import interpret
-
         return interpret(self, *inputs)
 
     def __str__(self) -> str:
-        from qcompile.ir.printer import format_graph
-
         return format_graph(self)
 
 

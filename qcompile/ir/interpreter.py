@@ -1,14 +1,18 @@
 """Runs a graph in NumPy. This is the meaning that every pass and kernel must keep."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from qcompile.errors import QCompileError
-from qcompile.ir.graph import Graph, Node
 from qcompile.ir.types import Array, to_channels_first, to_channels_last
+
+if TYPE_CHECKING:
+    from qcompile.ir.graph import Graph, Node
 
 
 def interpret(graph: Graph, *inputs: Array) -> Any:

@@ -1,11 +1,14 @@
 """Graphs as text."""
 
+from __future__ import annotations
+
 from dataclasses import MISSING, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qcompile.ir.graph import Graph, Node
+if TYPE_CHECKING:
+    from qcompile.ir.graph import Graph, Node
 
 LONGEST_LIST = 4
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors import numpy as safetensors
 
-from qcompile.errors import QCompileError, check_format, look_up
+from qcompile.errors import QCompileError, check_format
 from qcompile.ir.codebook import Codebook
 from qcompile.ir.graph import Graph, Node, Op
 from qcompile.ir.streams import Stream
@@ -67,7 +67,7 @@ def load(folder: str | Path) -> Graph:
         arrays = safetensors.load(data)
         nodes: list[Node] = []
         for entry in document["nodes"]:
-            op = look_up("op", entry["op"], Op.by_name)(**_decode_fields(entry["fields"], arrays))
+            op = _op_named(entry["op"])(**_decode_fields(entry["fields"], arrays))
             inputs = (nodes[number] for number in entry["inputs"])
             nodes.append(op(*inputs, name=entry["name"], note=entry["note"]))
         outputs = tuple(nodes[number] for number in document["outputs"])
@@ -77,6 +77,12 @@ def load(folder: str | Path) -> Graph:
     except Exception as error:  # whatever a foreign file makes an op's constructor raise
         raise QCompileError(f"cannot read the graph in {folder}: {error}") from error
     return graph
+
+
+def _op_named(name: str) -> type[Op]:
+    remedy = "if it is your own, import its file first, or name that with --plugin"
+    require(name in Op.by_name, f"unknown op {name!r}; {remedy}")
+    return Op.by_name[name]
 
 
 def _encode_fields(instance: Any, arrays: dict[str, Array]) -> dict[str, Any]:

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 
 #include "program.h"
@@ -13,7 +14,7 @@
 const qc_model *QC_MODEL(void);
 
 static const char usage[] =
-    "usage: run [--threads N] [--trace FILE] INPUT... OUTPUT...\n"
+    "usage: run [--threads N] [--trace FILE] [--overwrite] INPUT... OUTPUT...\n"
     "       run [--threads N] [--profile] --time SECONDS\n"
     "Files hold raw float32 samples in PyTorch's axis order, one file for each tensor.\n";
 
@@ -24,6 +25,7 @@ typedef struct {
   qc_instance *instance;
   float **tensors; /* one sample of each input, then of each output */
   FILE *trace;
+  bool overwrite;
   double *step_seconds, last_moment;
 } session;
 
@@ -105,11 +107,31 @@ static bool read_sample(session *s, FILE **files, char **paths) {
   return complete > 0;
 }
 
+static size_t file_bytes(const char *path) {
+  struct stat status;
+  return stat(path, &status) == 0 && S_ISREG(status.st_mode) ? (size_t)status.st_size : 0;
+}
+
+/* So that a slip such as `run *.bin` loses nothing, only what must be an earlier result gives way. */
+static void check_replaceable(const qc_model *model, char **paths, int index) {
+  size_t found = file_bytes(paths[index]), sample = tensor(model, index)->size * sizeof(float);
+  size_t samples = file_bytes(paths[0]) / (tensor(model, 0)->size * sizeof(float));
+  bool is_result = found % sample == 0;
+  for (int i = 0; i < model->input_count; i++) {
+    bool could_be_input = found % (tensor(model, i)->size * sizeof(float)) == 0;
+    bool is_this_result = found == samples * sample && found != file_bytes(paths[i]);
+    if (could_be_input && !is_this_result) is_result = false;
+  }
+  if (found && !is_result)
+    die("%s exists, and may not be an earlier output; pass --overwrite to replace it", paths[index]);
+}
+
 static void run_files(session *s, char **paths) {
   int inputs = s->model->input_count, count = inputs + s->model->output_count;
   FILE **files = allocate((size_t)count, sizeof *files);
   for (int i = 0; i < inputs; i++) files[i] = open_file(paths[i], "rb");
   bool more = read_sample(s, files, paths);
+  for (int i = inputs; i < count && !s->overwrite; i++) check_replaceable(s->model, paths, i);
   for (int i = inputs; i < count; i++) files[i] = open_file(paths[i], "wb");
   for (; more; more = read_sample(s, files, paths)) {
     infer(s);
@@ -163,6 +185,7 @@ int main(int count, char **arguments) {
                                           {"time", required_argument, NULL, 't'},
                                           {"trace", required_argument, NULL, 'r'},
                                           {"profile", no_argument, NULL, 'p'},
+                                          {"overwrite", no_argument, NULL, 'o'},
                                           {"help", no_argument, NULL, 'h'},
                                           {0}};
   session s = {.model = QC_MODEL()};
@@ -174,6 +197,7 @@ int main(int count, char **arguments) {
     if (option == 'j') threads = (int)parse_number(optarg, QC_MAX_THREADS);
     else if (option == 't') duration = parse_number(optarg, 3600);
     else if (option == 'r') trace_path = optarg;
+    else if (option == 'o') s.overwrite = true;
     else if (option == 'p') profile = true;
     else break;
   }

@@ -33,7 +33,9 @@ def test_the_examples_are_short(name, most):
 
 def test_an_op_with_its_own_kernel():
     plugin = EXAMPLES / "op.py"
-    qcompile_command("train", "--model", f"{plugin}:model", "--method=int8", "--epochs=1", "--out=run")
+    qcompile_command(
+        "train", "--model", f"{plugin}:model", "--method=int8:layers=*", "--epochs=1", "--out=run"
+    )
     assert "--plugin" in qcompile_command("build", "run", fails=True)
     qcompile_command("build", "run", "--plugin", plugin, "--out", "build")
     assert any({"conv", "softsign"} <= set(step["ops"]) for step in read_manifest("build")["steps"])

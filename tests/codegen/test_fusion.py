@@ -7,13 +7,13 @@ from torch import nn
 
 import qcompile
 from qcompile import ir
-from qcompile.ir import ops
 from qcompile.api.building import lower
 from qcompile.api.execution import open_build
 from qcompile.codegen.peaks import measure_peaks
 from qcompile.codegen.program import plan_program
 from qcompile.codegen.targets import find_target
 from qcompile.data import Preprocess
+from qcompile.ir import ops
 from qcompile.runtime import ModuleError, load
 from support import Lambda, assert_agree, built, compiled, frozen, prepared
 

@@ -106,3 +106,14 @@ def test_an_unsound_schedule_is_refused(function, message):
     with pytest.raises(ScheduleError, match=f"(?s)(?=.*the schedule of 0 is refused).*{message}"):
         built(graph, x, schedule=function)
     assert not list(Path().glob("*/build"))
+
+
+def test_stored_tunings_of_version_2_keep_their_kernel_tile_and_trace():
+    x = torch.randn(1, 8, 9, 40)
+    graph = qcompile.freeze(prepared(nn.Sequential(nn.Conv2d(8, 64, 3)), x, "int8"))
+    tunings = Path(__file__).with_name("stored") / "tunings-version2.json"
+    build = built(graph, x, target="x86-sse4", tunings=tunings, dump_kernels="kernels")
+    (layer,) = build.module.manifest["layers"]
+    assert layer["inner_loop"] == "winograd-2x2/pmaddwd"
+    assert layer["tile"] == {"rows": 1, "columns": 3, "blocks": 1}
+    assert "sch.split" in Path("kernels/001-conv.trace.py").read_text()

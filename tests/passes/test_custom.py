@@ -58,7 +58,7 @@ def test_the_example_training_pass_and_method(cli):
 
 
 def test_the_example_loop(capsys):
-    runpy.run_path(EXAMPLES / "own_loop.py")
+    runpy.run_path(str(EXAMPLES / "own_loop.py"))
     assert float(capsys.readouterr().out.split()[-1]) > 0.9
 
 

@@ -143,8 +143,25 @@ def test_an_input_that_is_not_finite_is_refused(shape, method):
     for place, value in [(0, np.nan), (-1, np.inf), (41, -np.inf)]:
         bad = x.numpy().copy()
         bad[2].reshape(-1)[place] = value
-        with pytest.raises(ModuleError, match="input 0 holds a value that is not finite, in sample 2"):
+        with pytest.raises(
+            ModuleError, match="input 0 holds a value that is not finite, in sample 2"
+        ):
             module(bad)
         with pytest.raises(qcompile.QCompileError, match="not finite"):
             graph(bad)
     module(np.full_like(bad, np.finfo(np.float32).max))
+
+
+def test_the_run_program_replaces_only_earlier_outputs():
+    graph = qcompile.freeze(prepared(nn.Sequential(nn.Linear(20, 10)), torch.randn(2, 20), "float"))
+    program = qcompile.build(graph) / "run"
+    for name, samples in (("a.bin", 2), ("b.bin", 3)):
+        np.ones((samples, 20), np.float32).tofile(name)
+
+    def run(*arguments):
+        return subprocess.run([program, *arguments], capture_output=True, text=True)
+
+    assert "--overwrite" in run("a.bin", "b.bin").stderr
+    assert run("a.bin", "a.bin").returncode and np.fromfile("b.bin", np.float32).size == 60
+    assert [run("a.bin", "out.bin").returncode for _ in range(2)] == [0, 0]
+    assert run("--overwrite", "a.bin", "b.bin").returncode == 0

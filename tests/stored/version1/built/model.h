@@ -1,0 +1,90 @@
+/* The qcompile runtime: runs a compiled model. */
+#ifndef QCOMPILE_H
+#define QCOMPILE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define QC_API __attribute__((visibility("default")))
+#define QC_MAX_THREADS 256
+
+/* A compiled model. It is constant, and a build's model.h says how to get it. */
+typedef struct qc_model qc_model;
+
+/* A model's working memory and threads. One thread at a time may use an instance; separate
+   instances are independent. */
+typedef struct qc_instance qc_instance;
+
+typedef enum {
+  QC_OK = 0,
+  QC_BAD_ARGUMENT = 1,
+  QC_UNSUPPORTED_CPU = 2,
+  QC_OUT_OF_RESOURCES = 3
+} qc_status;
+
+/* One sample of an input or output: float32, in PyTorch's axis order, without the batch. */
+typedef struct {
+  int rank;
+  const int *shape;
+  size_t size; /* the product of the shape */
+} qc_tensor;
+
+QC_API int qc_input_count(const qc_model *model);
+QC_API int qc_output_count(const qc_model *model);
+
+/* NULL if there is no such tensor. */
+QC_API const qc_tensor *qc_input(const qc_model *model, int index);
+QC_API const qc_tensor *qc_output(const qc_model *model, int index);
+
+/* The name of a class, in UTF-8; NULL if the model names none with that index. */
+QC_API const char *qc_class_name(const qc_model *model, int index);
+
+/* Checks the CPU, allocates all that qc_run needs, and unpacks the weights. `threads` counts the
+   caller's own. */
+QC_API qc_status qc_create(const qc_model *model, int threads, qc_instance **instance);
+
+/* `inputs` and `outputs` hold a pointer for each tensor, to `batch` samples one after another. */
+QC_API qc_status qc_run(qc_instance *instance, const float *const *inputs, float *const *outputs,
+                        size_t batch);
+
+/* The same for a model that takes one image, from `batch` images of its size. They are rows of
+   pixels with a byte for each channel, and are scaled and normalised as in training. */
+QC_API qc_status qc_run_pixels(qc_instance *instance, const uint8_t *pixels, float *const *outputs,
+                               size_t batch);
+
+/* An object that a detector found. Its corners are in the pixels of the model's input. */
+typedef struct {
+  float left, top, right, bottom;
+  float score;
+  int label;
+} qc_box;
+
+/* Turns a detector's `outputs` for one sample into boxes, best first. It keeps those that score
+   over `least_score`, and drops any that overlaps a better one of its class by over `most_overlap`
+   (intersection over union). `*count` gives the room in `boxes`, and receives their number. */
+QC_API qc_status qc_find_boxes(const qc_model *model, const float *const *outputs, float least_score,
+                               float most_overlap, qc_box *boxes, size_t *count);
+
+/* Accepts NULL. */
+QC_API void qc_destroy(qc_instance *instance);
+
+/* Why this thread's last failed call failed. */
+QC_API const char *qc_last_error(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
+
+/* This build's model, for qc_create.
+   input 0: N x 1 x 8 x 8
+   output 0: N x 10 */
+#ifdef __cplusplus
+extern "C"
+#endif
+QC_API const qc_model *qc_get_model(void);

@@ -1,0 +1,190 @@
+"""Loads a qcompile build. This one file needs only NumPy, and each build has a copy of it.
+
+module = load("path/to/build", threads=1)
+y = module(x)
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import json
+import os
+import platform
+import sys
+import tempfile
+import threading
+import uuid
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FORMAT_VERSION = 1
+MANIFEST, LIBRARY = "manifest.json", "libmodel.so"
+
+
+class ModuleError(ValueError):
+    """A build cannot be loaded here, or was given the wrong input."""
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def manifest_checksum(manifest: dict[str, Any]) -> str:
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    return digest(json.dumps(rest, sort_keys=True).encode())
+
+
+def checked_file(folder: str | Path, manifest: dict[str, Any], name: str) -> Path:
+    """A library that was cut short would crash the process that loads it."""
+    path = Path(folder) / name
+    try:
+        intact = digest(path.read_bytes()) == manifest["files"][name]
+    except OSError as error:
+        raise ModuleError(f"{folder} is not a whole build: {error}") from error
+    if not intact:
+        raise ModuleError(f"{path} was cut short or changed after it was built; build it again")
+    return path
+
+
+def read_manifest(folder: str | Path) -> dict[str, Any]:
+    path = Path(folder) / MANIFEST
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        version = manifest["version"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ModuleError(f"{folder} is not a qcompile build: {error}") from error
+    if version != FORMAT_VERSION:
+        raise ModuleError(
+            f"{path} has format version {version}, but this loader reads version {FORMAT_VERSION}; "
+            "use the build's own model.py, or upgrade qcompile"
+        )
+    if manifest.get("checksum") != manifest_checksum(manifest):
+        raise ModuleError(f"{path} was edited after it was built; build it again")
+    return manifest
+
+
+def host_architecture() -> str:
+    """`x86_64`, `aarch64` or `arm`: this process's, which on a 64-bit kernel may be 32-bit."""
+    machine = platform.machine()
+    if machine.startswith(("arm", "aarch64")):
+        return "aarch64" if sys.maxsize > 2**32 else "arm"
+    return machine
+
+
+def _as_floats(x: Any) -> Any:
+    array = np.asarray(x)
+    if array.dtype.kind != "f":  # raw pixels would run, and give nonsense
+        raise ModuleError(
+            f"expected floats, scaled and normalised as in training; got {array.dtype}. "
+            "run_pixels takes an image's bytes"
+        )
+    return np.ascontiguousarray(array, np.float32)
+
+
+def check_inputs(inputs: tuple[Any, ...], shapes: list[tuple[int, ...]]) -> list[Any]:
+    """The inputs as contiguous float32 batches of one size."""
+    arrays = list(map(_as_floats, inputs))
+    if [x.shape[1:] for x in arrays] != shapes or len({len(x) for x in arrays}) > 1:
+        expected = " and ".join(f"({', '.join(['N', *map(str, shape)])})" for shape in shapes)
+        found = " and ".join(str(x.shape) for x in arrays) or "none"
+        raise ModuleError(f"expected input of shape {expected}, got {found}")
+    return arrays
+
+
+class Module:
+    """A loaded model: NumPy in and out, in PyTorch's axis order, at any batch size."""
+
+    def __init__(self, folder: str | Path, threads: int = 1) -> None:
+        self.manifest = manifest = read_manifest(folder)
+        self.input_shapes = [tuple(shape) for shape in manifest["inputs"]]
+        self.output_shapes = [tuple(shape) for shape in manifest["outputs"]]
+        if manifest["architecture"] != host_architecture():
+            raise ModuleError(
+                f"{folder} was built for {manifest['target']}, and this machine is "
+                f"{host_architecture()}; `qcompile run` can emulate it"
+            )
+        self._library = library = _open_library(checked_file(folder, manifest, LIBRARY))
+        get_model = library[f"qc_get_{manifest['name']}"]
+        get_model.restype = ctypes.c_void_p
+        library.qc_last_error.restype = ctypes.c_char_p
+        self._instance = ctypes.c_void_p()
+        model = ctypes.c_void_p(get_model())
+        self._check(library.qc_create(model, int(threads), ctypes.byref(self._instance)))
+        # Not at exit, when a daemon thread may still be inside the module.
+        weakref.finalize(self, _release, library, self._instance).atexit = False
+        self._inputs = (ctypes.c_void_p * len(self.input_shapes))()
+        self._outputs = (ctypes.c_void_p * len(self.output_shapes))()
+        self._lock = threading.Lock()
+        _modules.add(self)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The output, or a tuple if the model has several."""
+        return self._run(check_inputs(inputs, self.input_shapes), as_pixels=False)
+
+    def run_pixels(self, images: Any) -> Any:
+        """The same from uint8 images [N, height, width, channels], normalised as in training."""
+        if not self.manifest["takes_pixels"]:
+            raise ModuleError("this model's input is not one image")
+        array, (channels, height, width) = np.ascontiguousarray(images), self.input_shapes[0]
+        if array.dtype != np.uint8 or array.shape[1:] != (height, width, channels):
+            raise ModuleError(
+                f"expected uint8 images of shape (N, {height}, {width}, {channels}), "
+                f"got {array.dtype} of {array.shape}"
+            )
+        return self._run([array], as_pixels=True)
+
+    def _run(self, arrays: list[Any], as_pixels: bool) -> Any:
+        batch = len(arrays[0])
+        outputs = [np.empty((batch, *shape), np.float32) for shape in self.output_shapes]
+        if batch:
+            with self._lock:
+                self._inputs[:] = list(map(_address, arrays))
+                self._outputs[:] = list(map(_address, outputs))
+                run = self._library.qc_run_pixels if as_pixels else self._library.qc_run
+                source = ctypes.c_void_p(self._inputs[0]) if as_pixels else self._inputs
+                self._check(run(self._instance, source, self._outputs, ctypes.c_size_t(batch)))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _check(self, status: int) -> None:
+        if status:
+            raise ModuleError(self._library.qc_last_error().decode())
+
+
+def load(folder: str | Path = Path(__file__).parent, threads: int = 1) -> Module:
+    """The build in `folder`; by default, the one that this file is in."""
+    return Module(folder, threads)
+
+
+def _address(array: Any) -> int:
+    if array.flags.writeable:  # several times quicker than the general way
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return int(array.ctypes.data)
+
+
+def _open_library(path: Path) -> ctypes.CDLL:
+    """The system caches libraries by name; a new name makes it see a rebuilt one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        alias = Path(scratch) / f"{uuid.uuid4().hex}.so"
+        alias.symlink_to(path.resolve())
+        try:
+            return ctypes.CDLL(str(alias))
+        except OSError as error:
+            raise ModuleError(str(error).replace(str(alias), f"cannot load {path}")) from None
+
+
+def _release(library: ctypes.CDLL, instance: ctypes.c_void_p) -> None:
+    library.qc_destroy(instance)
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
+
+
+def _unlock_after_fork() -> None:
+    for module in _modules:
+        module._lock = threading.Lock()
+
+
+_modules: weakref.WeakSet[Module] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_unlock_after_fork)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from qcompile.codegen.kernels import Lanes, elementwise_kernel
 from qcompile.codegen.tir import Expr, like, maximum
+from qcompile.frontend.torch.value import Value
 from qcompile.ir import Array, Node, ops
 
 
@@ -32,8 +33,8 @@ class SoftsignLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x / (2 + x.abs())
 
-    def freeze(self, x: Node) -> Node:
-        return Softsign(knee=2)(x)
+    def freeze(self, x: Value) -> Value:
+        return x.then(Softsign(knee=2))
 
 
 def model(shape: tuple[int, ...], classes: int) -> nn.Module:

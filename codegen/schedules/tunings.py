@@ -14,7 +14,7 @@ from qcompile.codegen.schedules.tunings_version1 import migrate
 from qcompile.codegen.targets import InstructionSet
 from qcompile.common.files import staged
 from qcompile.errors import QCompileError, check_format
-from qcompile.ir import Codebook, Node, ops
+from qcompile.ir import Codebook, Int, Node, ops
 
 FORMAT_VERSION = 2
 COSTLY_OPS = ("add", "multiply", "sigmoid", "threshold", "round")
@@ -34,10 +34,13 @@ def workload(nodes: Sequence[Node], isa: InstructionSet) -> str:
 
 
 def operands(node: Node) -> str:
+    """The kinds of number that a convolution multiplies."""
     assert isinstance(node.op, ops.Convolution)
-    weight = node.op.weight
+    weight, inputs = node.op.weight, node.input.type.element
     levels = f"{weight.levels.shape[1]} levels" if isinstance(weight, Codebook) else "f32"
-    return f"{node.input.type.element} by {levels}"
+    # The ends of a range move with each calibration, but its length does not.
+    values = f"{inputs.hi - inputs.lo + 1} integers" if isinstance(inputs, Int) else inputs
+    return f"{values} by {levels}"
 
 
 @dataclass(frozen=True)

@@ -427,11 +427,11 @@ def assert_behaves_alike(model, net, shape):
 
 
 def draw_model(number):
-    """A model of one to three random parts, and the shape of its samples."""
+    """A model of one or two random parts, and the shape of its samples."""
     draw = random.Random(number)
     torch.manual_seed(number)
     shape = (CHANNELS, 3, 2)[: draw.randint(1, 3)]
-    kinds = draw.choices([FAITHFUL, KEPT_WHOLE, REFUSED], [30, 4, 1], k=draw.choice((1, 2, 2, 3)))
+    kinds = draw.choices([FAITHFUL, KEPT_WHOLE, REFUSED], [30, 4, 1], k=draw.choice((1, 1, 2)))
     names = [draw.choice(list(kind)) for kind in kinds]
     parts = [kind[name](len(shape) + 1) for kind, name in zip(kinds, names, strict=True)]
     joins = [

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from qcompile.frontend.torch.converters.layers import batch_norm
+from qcompile.frontend.torch.converters.norms import batch_norm
 from qcompile.frontend.torch.network import Network, is_standard
 from qcompile.frontend.torch.value import Value
 from qcompile.passes.training.base import TrainingPass

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, fx, nn
 
-from qcompile.frontend.torch.conversion import with_layer_names
-from qcompile.frontend.torch.hoisting import COMPUTED, FunctionalLayer, adopt
+from qcompile.frontend.torch.hoisting import FunctionalLayer, adopt
 from qcompile.frontend.torch.network import Network, called_module, has_hooks, located
 from qcompile.frontend.torch.value import Value
+from qcompile.ir import Node
 from qcompile.passes.training.base import TrainingPass, calls_of, describe_like
 from qcompile.quantizers import Accumulator, QuantizedLayer
 
@@ -35,10 +35,9 @@ class ComputedLayer(QuantizedLayer):
         with self._given(weight, bias):
             return super().forward(x)
 
-    def freeze(self, x: Value, weight: Tensor, bias: Tensor | None) -> Value:  # type: ignore[override]
+    def freeze(self, x: Value, weight: Tensor, bias: Tensor | None) -> Node:  # type: ignore[override]
         with self._given(weight, bias):
-            result = Value(super().freeze(x), ())
-        return with_layer_names(result, [x], self.path.removesuffix(f".{COMPUTED}"))
+            return super().freeze(x)
 
     @contextmanager
     def _given(self, weight: Tensor, bias: Tensor | None) -> Iterator[None]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from qcompile import ir
 from qcompile.errors import QCompileError, describe
 from qcompile.frontend.torch import converters
+from qcompile.frontend.torch.hoisting import COMPUTED
 from qcompile.frontend.torch.nested import leaves, map_leaves, tensors_in
 from qcompile.frontend.torch.network import LAYER_FUNCTIONS
 from qcompile.frontend.torch.rearranging import REARRANGEMENTS, Mixed, numbered, rearrange
@@ -31,9 +32,12 @@ _NUMBERS = (
 """The IR holds each of these as float32."""
 
 
+_AUGMENTED = {"iand": "and", "ior": "or", "ixor": "xor", "ipow": "pow", "idiv": "div"}
+
+
 def op_of(call: Call) -> str:
     """The name under which the call's converter is registered, in place or not."""
-    return call.name.removesuffix("_")
+    return _AUGMENTED.get(call.name, call.name.removesuffix("_"))
 
 
 def check_known(call: Call) -> None:
@@ -68,6 +72,8 @@ def _convert(
         produced = _call_freeze(call.target, args, kwargs)
     elif op_of(call) in converters.CASTS:
         produced = converters.cast(args[0], call.tensors[0].dtype, results[0].dtype)
+    elif call.target == "where":  # the method takes its condition second
+        produced = _call_converter("where", (args[1], args[0], *args[2:]), kwargs)
     else:
         produced = _call_converter(op_of(call), args, kwargs)
     operands = [x for x in leaves((args, kwargs)) if isinstance(x, Value)]
@@ -75,8 +81,9 @@ def _convert(
     if len(parts) != len(results) or not all(isinstance(x, Value | ir.Node) for x in parts):
         raise QCompileError("its freeze method must return an IR node for each of its outputs")
     values = [x if isinstance(x, Value) else Value(x, ()) for x in parts]
-    if isinstance(call.target, nn.Module) or op_of(call) in LAYER_FUNCTIONS:
-        values = [with_layer_names(x, operands, path or op_of(call)) for x in values]
+    if isinstance(call.target, nn.Module) or op_of(call) in (*LAYER_FUNCTIONS, "matmul", "mm"):
+        name = path.removesuffix(f".{COMPUTED}") or op_of(call)
+        values = [_with_layer_names(x, operands, name) for x in values]
     return [x.reshaped(shape) for x, shape in zip(values, shapes, strict=True)]
 
 
@@ -140,7 +147,7 @@ def _is_torch(call: Call) -> bool:
     return package.partition(".")[0] in ("torch", "_operator", "builtins") and "_ops" not in package
 
 
-def with_layer_names(result: Value, operands: list[Value], path: str) -> Value:
+def _with_layer_names(result: Value, operands: list[Value], path: str) -> Value:
     """`result`, with `path` on each unnamed convolution that stands between it and `operands`."""
     renamed = {x.stored: x.stored for x in operands}
     for node in ancestors([result.stored], known=renamed.copy()):

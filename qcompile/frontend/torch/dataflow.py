@@ -19,6 +19,7 @@ _TAKE_ONLY_A_SHAPE = {
     *("zeros_like", "ones_like", "full_like", "empty_like", "rand_like", "randn_like"),
     *("new", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"),
 }
+_UNINITIALISED = {"empty", "empty_like", "new_empty"}
 _TAKE_A_SECOND_SHAPE = {"expand_as", "view_as", "reshape_as", "type_as", "to"}
 
 Problems = tuple[str, ...]
@@ -81,7 +82,8 @@ class Dataflow(Watcher):
             return self._assign_data(call)
         flows = {id(x): flow for x in call.tensors if (flow := self.flow_of(x))}
         if not flows or _takes_only_a_shape(call, id(call.tensors[0]) in flows):
-            return call.run()
+            result = call.run()
+            return result.zero_() if call.name in _UNINITIALISED else result
 
         def describe(x: Any) -> Any:
             if not isinstance(x, Tensor) or id(x) in flows:

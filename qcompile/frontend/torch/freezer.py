@@ -44,10 +44,7 @@ def to_graph(net: nn.Module, check: bool = False) -> ir.Graph:
         graph = ir.Graph.of(*nodes, [value.shape for value in outputs])
         if check:
             check_graph(net, graph, freezer.steps)
-    return replace(graph, metadata=net.meta["metadata"])
-
-
-freeze = to_graph
+    return replace(_with_reciprocals(graph), metadata=net.meta["metadata"])
 
 
 @contextmanager
@@ -105,6 +102,23 @@ class _Freezer(Dataflow):
         values = values or list(map(_stand_in, results))
         self.steps.append(Step(call.name, values))
         return [Flow(value, tuple(dict.fromkeys(problems))) for value in values]
+
+
+def _with_reciprocals(graph: ir.Graph) -> ir.Graph:
+    """Multiply instead of dividing by a constant, unless a rounding's tie could then move."""
+    rounded: set[ir.Node] = set()
+    for node in reversed(graph.nodes):
+        rounds = isinstance(node.op, ir.ops.Nearest | ir.ops.Floor)
+        if rounds or (node in rounded and isinstance(node.op, ir.ops.Elementwise)):
+            rounded.update(node.inputs)
+    exact = {node.op for node in rounded}
+
+    def rule(node: ir.Node, shared: ir.Shared) -> ir.Node | None:
+        if not isinstance(node.op, ir.ops.DivideBy) or node.op in exact:
+            return None
+        return ir.ops.Affine(1 / node.op.divisor)(node.input)
+
+    return ir.rewrite(graph, rule)
 
 
 def _stand_in(result: Tensor) -> Value | None:

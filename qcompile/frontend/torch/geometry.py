@@ -1,6 +1,6 @@
 """Conv1d, Conv2d and Linear, described as the one thing that they are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qcompile.frontend.decompositions.resampling import transposed_convolution
 from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir import Array, Codebook, Node, Window, ops
 from qcompile.ir.window import NO_PADDING, Padding
@@ -22,6 +23,8 @@ class Geometry:
     groups: int = 1
     padding_mode: str = "zeros"
     margin: Padding = NO_PADDING  # padding in any mode but zeros
+    is_transposed: bool = False  # its weights are then as `filters_first` gives them
+    output_padding: tuple[int, int] = (0, 0)
 
     @classmethod
     def of(cls, layer: Any) -> "Geometry":
@@ -41,7 +44,7 @@ class Geometry:
 
     @classmethod
     def of_call(cls, function: str, arguments: dict[str, Any]) -> "Geometry":
-        """That of `F.linear`, `F.conv1d` or `F.conv2d`, with arguments by name."""
+        """That of `F.linear` or a convolution, with arguments by name."""
         if function == "linear":
             return cls(0, Window())
         dimensions = int(function[-2])
@@ -56,7 +59,11 @@ class Geometry:
             totals = [2 * n for n in per_axis(0 if padding == "valid" else padding, dimensions, 0)]
         rows, columns = ((total // 2, total - total // 2) for total in totals)
         window = Window(size, stride, (rows, columns), dilation)
-        return cls(dimensions, window, arguments.get("groups", 1))
+        geometry = cls(dimensions, window, arguments.get("groups", 1))
+        if "transpose" not in function:
+            return geometry
+        extra = per_axis(arguments.get("output_padding", 0), dimensions, 0)
+        return replace(geometry, is_transposed=True, output_padding=extra)
 
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """The layer in PyTorch. As everywhere, dimension 1 holds the channels."""
@@ -67,12 +74,17 @@ class Geometry:
         used = slice(2 - self.dimensions, 2)
         padding: Any = self.window.padding[used]
         margin: Any = self.margin[used]
+        stride, dilation = self.window.stride[used], self.window.dilation[used]
+        if self.is_transposed:
+            function = getattr(functional, f"conv_transpose{self.dimensions}d")
+            amounts = [p for p, _ in padding], self.output_padding[used]
+            weight = filters_first(weight, self.groups)  # which is its own inverse
+            return function(x, weight, bias, stride, *amounts, self.groups, dilation)
         if self.margin != NO_PADDING:
             x = functional.pad(x, sum(reversed(margin), ()), self.padding_mode)
         elif any(before != after for before, after in padding):
             x, padding = functional.pad(x, sum(reversed(padding), ())), NO_PADDING[used]
         conv = functional.conv1d if self.dimensions == 1 else functional.conv2d
-        stride, dilation = self.window.stride[used], self.window.dilation[used]
         return conv(x, weight, bias, stride, [p for p, _ in padding], dilation, self.groups)
 
     def operand(self, x: Value) -> Node:
@@ -89,15 +101,29 @@ class Geometry:
             weight.reshape(*weight.shape[:2], *self.window.size).transpose(0, 2, 3, 1)
         )
 
-    def op(self, filters: Array | Codebook) -> ops.Conv:
-        return ops.Conv(filters, self.window, self.groups)
+    def op(self, filters: Array | Codebook) -> Callable[[Node], Node]:
+        if not self.is_transposed:
+            return ops.Conv(filters, self.window, self.groups)
+        return lambda x: transposed_convolution(
+            x, filters, self.window, self.groups, self.output_padding
+        )
+
+
+def filters_first(weight: Tensor, groups: int) -> Tensor:
+    """A transposed convolution's weights as [outputs, inputs per group, ...], as others' are."""
+    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 def layer_arguments(
     function: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The arguments of a call of `F.linear` or a convolution, by name."""
-    names = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+    last = (
+        ("output_padding", "groups", "dilation")
+        if "transpose" in function
+        else ("dilation", "groups")
+    )
+    names = ("input", "weight", "bias", "stride", "padding", *last)
     return dict(zip(names, args, strict=False), **kwargs)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from qcompile.frontend.torch.geometry import Geometry, layer_arguments
+from qcompile.frontend.torch.geometry import Geometry, filters_first, layer_arguments
 from qcompile.frontend.torch.nested import map_leaves
 from qcompile.frontend.torch.network import (
     LAYER_FUNCTIONS,
@@ -56,14 +56,17 @@ def hoist_layers(net: Network) -> None:
     values = _values_in_eval_mode(net, [{**given, "input": None} for given in arguments])
     for node, given, found in zip(calls, arguments, values, strict=True):
         name, weight, bias = op_name(node), given["weight"], given.get("bias")
+        geometry = Geometry.of_call(name, found)
+        if geometry.is_transposed:
+            with net.graph.inserting_before(node):
+                weight = net.graph.call_function(filters_first, (weight, geometry.groups))
+            found = {**found, "weight": filters_first(found["weight"], geometry.groups)}
         node.op, node.target, node.args, node.kwargs = "call_module", "", (given["input"],), {}
         if all(source.op == "get_attr" for source in (weight, bias) if source):
             layer = _standard_layer(name, {**found, **_attributes(net, weight=weight, bias=bias)})
             node.target = _take_place_of_weights(net, weight, bias, layer)
         else:
-            layer = FunctionalLayer(
-                Geometry.of_call(name, found), found["weight"], found.get("bias")
-            )
+            layer = FunctionalLayer(geometry, found["weight"], found.get("bias"))
             node.target = free_path(net, joined(node.meta["path"], COMPUTED))
             node.args = (*node.args, weight, bias)
             net.add_submodule(node.target, layer)

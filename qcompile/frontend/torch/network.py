@@ -16,7 +16,7 @@ from qcompile.frontend.torch.state import copy_computed_tensors
 from qcompile.frontend.torch.watcher import plain_name
 
 WEIGHTED = (nn.Conv1d, nn.Conv2d, nn.Linear)
-LAYER_FUNCTIONS = ("conv1d", "conv2d", "linear")
+LAYER_FUNCTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "linear")
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d)
 _STANDARD = (*WEIGHTED, *DROPOUTS, nn.BatchNorm1d, nn.BatchNorm2d, nn.PReLU)
 SOURCE_MODEL = "source_model"

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from qcompile.frontend.torch.value import Value, gather, supported
+from qcompile.frontend.decompositions.movement import gather
+from qcompile.frontend.torch.value import Value, supported
 
 RESHAPES = {
     *("flatten", "unflatten", "reshape", "reshape_as", "view", "view_as", "squeeze", "unsqueeze"),
@@ -73,6 +75,14 @@ def rearrange(name: str, x: Value | Mixed, batch: int, run: Callable[[Tensor], A
     return _settled(source, moved, batch)
 
 
+def narrowed(x: Value, dim: int, start: int, length: int) -> Value:
+    """As `Tensor.narrow`."""
+    supported(dim % x.rank, "working across the batch")
+    result = _settled(x, numbered(x, 1).narrow(dim, start, length), 1)
+    assert isinstance(result, Value)
+    return result
+
+
 def numbered(x: Value, batch: int) -> Tensor:
     return torch.arange(batch * prod(x.shape)).view(batch, *x.shape)
 
@@ -87,10 +97,10 @@ def _settled(source: Value, numbers: Tensor, batch: int) -> Value | Mixed:
         return Mixed(source, numbers)
     if torch.equal(numbers[0].flatten(), torch.arange(size)):
         return source.reshaped(shape)
-    if source.order and len(shape) == len(source.shape):  # such as a slice, which keeps the order
-        stored = numbered(source.unpermuted, 1)[0].permute(source.order).flatten()[numbers[0]]
-        picked = stored.permute(torch.tensor(source.order).argsort().tolist())
-        return Value(gather(source.unpermuted, picked[None].numpy()), tuple(picked.shape)).like(
-            source
-        )
-    return Value(gather(source, numbers[:1].numpy()), shape)
+    if not source.order:
+        return Value(gather(source.node, numbers[0].numpy()), shape)
+    picked = numbered(source.unpermuted, 1)[0].permute(source.order).flatten()[numbers[0]].numpy()
+    if len(shape) != len(source.shape):
+        return Value(gather(source.stored, picked), shape)
+    stored = picked.transpose(np.argsort(source.order))  # such as a slice, which keeps the order
+    return Value(gather(source.stored, stored), stored.shape).like(source)

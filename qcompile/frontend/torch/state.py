@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from qcompile.errors import QCompileError, describe
 from qcompile.frontend.torch.nested import tensors_in
 
+_CONTAINERS = (dict, list, set)
+
 
 def copy_model(model: nn.Module) -> nn.Module:
     """A deep copy, with what `deepcopy` refuses or drops: computed tensors, and tensors' hooks."""
@@ -71,8 +73,11 @@ class _Snapshot:
         self._attributes = {module: dict(vars(module)) for module in modules}
         values = [value for held in self._attributes.values() for value in held.values()]
         # These include each module's tables of parameters, buffers, children and hooks.
-        self._containers = [(x, copy.copy(x)) for x in values if isinstance(x, dict | list | set)]
-        tensors = tensors_in([value for value in values if not isinstance(value, dict) or value])
+        containers = [x for x in values if isinstance(x, _CONTAINERS)]
+        self._containers = [(x, x.copy() if x else ()) for x in containers]
+        tensors = [x for x in values if isinstance(x, Tensor)] + tensors_in(
+            [*filter(None, containers)]
+        )
         tensors += [inner for x in tensors for inner in tensors_in(vars(x))]
         self._tensors = {id(x): _SavedTensor.of(x) for x in tensors if x.layout == torch.strided}
 

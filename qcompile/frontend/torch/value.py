@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.frontend.decompositions.movement import select
+from qcompile.frontend.decompositions.movement import gather
 from qcompile.ir import Array, Node, Op, ops
-from qcompile.ir.types import channels_last_shape, to_channels_last
+from qcompile.ir.types import channels_last_shape
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,7 +36,7 @@ class Value:
         if not self.order:
             return self.stored
         numbers = np.arange(prod(self.shape)).reshape(self.stored_shape).transpose(self.order)
-        return gather(self.unpermuted, numbers[None])
+        return gather(self.stored, numbers)
 
     @property
     def rank(self) -> int:
@@ -106,18 +106,6 @@ class Value:
 def _treats_all_elements_alike(op: Op) -> bool:
     arrays = [value for value in vars(op).values() if isinstance(value, np.ndarray)]
     return isinstance(op, ops.Elementwise) and all(len(array) == 1 for array in arrays)
-
-
-def gather(x: Value, numbers: Array) -> Node:
-    """The elements of `x` whose numbers, in PyTorch's order, a batch of one lists."""
-    height, width, channels = x.node.type.shape
-    wanted = to_channels_last(numbers)[0]
-    channel, row, column = np.unravel_index(wanted, (channels, height, width))
-    picks = row[:, 0, 0], column[0, :, 0], channel[0, 0]
-    if all((a == b).all() for a, b in zip((row, column, channel), np.ix_(*picks), strict=True)):
-        return select(x.node, *picks)
-    flat = ops.Take(numbers.ravel().astype(np.int32))(x.reshaped((prod(x.shape),)).node)
-    return Value(flat, (numbers.size,)).reshaped(numbers.shape[1:]).node
 
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}

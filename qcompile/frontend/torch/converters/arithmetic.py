@@ -1,149 +1,128 @@
-"""Activations, and arithmetic between tensors and constants."""
+"""Arithmetic."""
 
-from math import inf
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from math import inf, log
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from qcompile.frontend.torch.value import Value, converts, supported, to_array
-from qcompile.ir import Array, Node, Op, ops
-from qcompile.ir.types import to_channels_last
+from qcompile.frontend.decompositions import functions
+from qcompile.frontend.torch.converters.broadcasting import Operand, combined, mapped, with_constant
+from qcompile.frontend.torch.value import Value, converts, supported
+from qcompile.ir import Node, ops
 
-Operand = Value | Tensor | float
-
-
-@converts("relu")
-def relu(input: Value, inplace: bool = False) -> Value:
-    return clamp(input, 0.0)
-
-
-@converts("relu6")
-def relu6(input: Value, inplace: bool = False) -> Value:
-    return clamp(input, 0.0, 6.0)
-
-
-@converts("hardtanh")
-def hardtanh(input: Value, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Value:
-    return clamp(input, min_val, max_val)
-
-
-@converts("clamp", "clip", "clamp_min")
-def clamp(input: Value, min: float | None = None, max: float | None = None) -> Value:
-    lo, hi = -inf if min is None else float(min), inf if max is None else float(max)
-    return input.then(ops.Clip(lo, hi))
+_FUNCTIONS: dict[tuple[str, ...], Callable[[Node], Node]] = {
+    ("abs", "absolute"): functions.absolute,
+    ("neg", "negative"): functions.negate,
+    ("reciprocal",): functions.reciprocal,
+    ("square",): partial(functions.power, exponent=2),
+    ("sqrt",): ops.Sqrt(),
+    ("rsqrt",): partial(functions.power, exponent=-0.5),
+    ("exp",): ops.Exp(),
+    ("exp2",): partial(functions.exponential, base=2),
+    ("log",): ops.Log(),
+    ("log2",): lambda x: ops.Affine(1 / log(2))(ops.Log()(x)),
+    ("log10",): lambda x: ops.Affine(1 / log(10))(ops.Log()(x)),
+    ("log1p",): lambda x: ops.Log()(ops.Affine(shift=1)(x)),
+    ("erf",): ops.Erf(),
+}
 
 
-@converts("clamp_max")
-def clamp_max(input: Value, max: float) -> Value:
-    return clamp(input, None, max)
+def _unary(function: Callable[[Node], Node]) -> Callable[[Value], Value]:
+    return lambda input: mapped(input, function)
 
 
-@converts("leaky_relu")
-def leaky_relu(input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Value:
-    return input.then(ops.Leaky(np.array(negative_slope)))
-
-
-@converts("abs")
-def absolute(input: Value) -> Value:
-    return leaky_relu(input, -1)
-
-
-@converts("prelu")
-def prelu(input: Value, weight: Tensor) -> Value:
-    return input.then(ops.Leaky(to_array(weight)))
-
-
-@converts("sigmoid")
-def sigmoid(input: Value) -> Value:
-    return input.then(ops.Sigmoid())
-
-
-@converts("tanh")
-def tanh(input: Value) -> Value:
-    return input.then(ops.Affine(2), ops.Sigmoid(), ops.Affine(2, -1))
-
-
-@converts("silu")
-def silu(input: Value, inplace: bool = False) -> Node:
-    return multiply(input, sigmoid(input))
-
-
-@converts("hardsigmoid")
-def hardsigmoid(input: Value, inplace: bool = False) -> Value:
-    return input.then(ops.Affine(1 / 6, 0.5), ops.Clip(0.0, 1.0))
-
-
-@converts("hardswish")
-def hardswish(input: Value, inplace: bool = False) -> Node:
-    return multiply(input, hardsigmoid(input))
-
-
-@converts("softmax")
-def softmax(input: Value, dim: int | None = None, log: bool = False, **_: Any) -> Value:
-    implicit = 0 if input.rank in (1, 3) else 1
-    supported(input.ir_axis(implicit if dim is None else dim) == 2, "softmax other than on dim 1")
-    return input.then(ops.Softmax(log))
-
-
-@converts("log_softmax")
-def log_softmax(input: Value, dim: int | None = None, **_: Any) -> Value:
-    return softmax(input, dim, log=True)
-
-
-@converts("neg")
-def negate(input: Value) -> Node:
-    return multiply(input, -1)
+for _names, _function in _FUNCTIONS.items():
+    converts(*_names)(_unary(_function))
 
 
 @converts("add")
-def add(input: Operand, other: Operand, alpha: float = 1) -> Node:
+def add(input: Operand, other: Operand, *, alpha: float = 1) -> Value:
     if alpha != 1:
-        other = other.then(ops.Affine(alpha)) if isinstance(other, Value) else other * alpha
-    return _combine(ops.Add(), input, other)
+        other = multiply(other, alpha) if isinstance(other, Value) else other * alpha
+    a, b = _value_first(input, other)
+    return with_constant(a, b, lambda shift: ops.Affine(shift=shift)) or combined(ops.Add(), a, b)
 
 
 @converts("sub", "subtract")
-def subtract(input: Operand, other: Operand, alpha: float = 1) -> Node:
-    return add(input, other, -alpha)
+def subtract(input: Operand, other: Operand, *, alpha: float = 1) -> Value:
+    return add(input, other, alpha=-alpha)
 
 
 @converts("rsub")
-def subtract_from(input: Operand, other: Operand) -> Node:
+def subtract_from(input: Operand, other: Operand) -> Value:
     return subtract(other, input)
 
 
 @converts("mul", "multiply")
-def multiply(input: Operand, other: Operand) -> Node:
-    return _combine(ops.Multiply(), input, other)
+def multiply(input: Operand, other: Operand) -> Value:
+    a, b = _value_first(input, other)
+    return with_constant(a, b, ops.Affine) or combined(ops.Multiply(), a, b)
 
 
-@converts("truediv", "div", "divide")
-def divide(input: Operand, other: Operand) -> Node:
-    supported(not isinstance(other, Value), "dividing by a tensor that depends on the input")
-    assert not isinstance(other, Value)
-    return multiply(input, 1 / other)
+@converts("div", "divide", "true_divide", "truediv")
+def divide(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Value:
+    quotient = with_constant(input, other, ops.DivideBy) or combined(ops.Divide(), input, other)
+    if rounding_mode is None:
+        return quotient
+    return mapped(quotient, ops.Floor() if rounding_mode == "floor" else functions.truncate)
 
 
-def _combine(op: Op, a: Operand, b: Operand) -> Node:
-    if not isinstance(a, Value):
-        a, b = b, a
-    assert isinstance(a, Value)
-    if isinstance(b, Value):
-        supported(a.rank == b.rank, "broadcasting between tensors of different ranks")
-        supported(a.rank <= 4 or a.shape == b.shape, "broadcasting in over four dimensions")
-        return op(a.node, b.node)
-    values = _aligned(torch.as_tensor(b), a.rank)
-    if values.shape[:2] == (1, 1) and values.size in (1, a.node.type.channels):
-        affine = ops.Affine(shift=values) if isinstance(op, ops.Add) else ops.Affine(values)
-        return affine(a.node)
-    return op(a.node, ops.Constant(values)())
+@converts("rdiv", "rtruediv")
+def divide_into(input: Operand, other: Operand) -> Value:
+    return divide(other, input)
 
 
-def _aligned(constant: Tensor, rank: int) -> Array:
-    """A constant as [height, width, channels], broadcast as it is against `rank` dimensions."""
-    values = to_array(constant).reshape((1,) * (rank - constant.dim()) + constant.shape)
-    alike = values.ndim == rank and (values == values[:1]).all()
-    supported(alike, "a constant that differs between samples")
-    return to_channels_last(values[:1])[0]
+@converts("pow")
+def power(input: Operand, exponent: Operand) -> Value:
+    if not isinstance(input, Value):
+        supported(
+            bool((torch.as_tensor(input) > 0).all()), "a power of a base that is not positive"
+        )
+        return multiply(exponent, torch.as_tensor(input).log()).then(ops.Exp())
+    is_number = not isinstance(exponent, Value) and len(torch.as_tensor(exponent).unique()) == 1
+    if isinstance(exponent, Value) or not is_number:  # this holds for a positive base
+        return multiply(input.then(ops.Log()), exponent).then(ops.Exp())
+    number = float(torch.as_tensor(exponent, dtype=torch.float64).max())
+    return mapped(input, partial(functions.power, exponent=number))
+
+
+@converts("rpow")
+def power_of(input: Operand, base: Operand) -> Value:
+    return power(base, input)
+
+
+@converts("maximum")
+def maximum(input: Operand, other: Operand) -> Value:
+    a, b = _value_first(input, other)
+    if (bound := _number(a, b)) is not None:
+        return a.then(ops.Clip(bound, inf))
+    return combined(ops.Maximum(), a, b)
+
+
+@converts("minimum")
+def minimum(input: Operand, other: Operand) -> Value:
+    a, b = _value_first(input, other)
+    if (bound := _number(a, b)) is not None:
+        return a.then(ops.Clip(-inf, bound))
+    return combined(functions.minimum, a, b)
+
+
+@converts("addcmul")
+def add_product(input: Operand, tensor1: Operand, tensor2: Operand, *, value: float = 1) -> Value:
+    if isinstance(tensor1, Value) or isinstance(tensor2, Value):
+        return add(input, multiply(tensor1, tensor2), alpha=value)
+    return add(input, tensor1 * tensor2, alpha=value)
+
+
+def _value_first(a: Operand, b: Operand) -> tuple[Value, Operand]:
+    first, second = (a, b) if isinstance(a, Value) else (b, a)
+    assert isinstance(first, Value)
+    return first, second
+
+
+def _number(x: Value, other: Operand) -> float | None:
+    """The one value that a constant holds, if it adds nothing to the shape of `x`."""
+    shifted = with_constant(x, other, lambda shift: ops.Affine(shift=shift))
+    op = shifted.stored.op if shifted else None
+    return op.shift.item() if isinstance(op, ops.Affine) and op.shift.size == 1 else None

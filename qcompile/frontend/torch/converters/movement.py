@@ -1,44 +1,56 @@
-"""Reshaping, indexing, joining and padding."""
+"""Joining, padding and copying."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from qcompile.errors import QCompileError
 from qcompile.frontend.decompositions.movement import select
+from qcompile.frontend.torch.converters.broadcasting import constant_node, without_batch
 from qcompile.frontend.torch.geometry import pad_by_copying, paired_padding
-from qcompile.frontend.torch.value import Value, converts, gather, supported
+from qcompile.frontend.torch.value import Value, converts, supported
 from qcompile.ir import Node, ops
 
-__all__ = ["gather"]
 
-CASTS = ("float", "to", "type", "type_as", "cpu", "cuda")
-
-
-@converts("contiguous", "clone", "detach", "data", "requires_grad", "positive", "pos")
+@converts("contiguous", "clone", "detach", "data", "requires_grad", "positive", "cpu", "cuda")
 def identity(input: Value, *args: Any, **kwargs: Any) -> Value:
     return input
 
 
-@converts(*CASTS)
-def cast(input: Value, source: torch.dtype, target: torch.dtype) -> Value:
-    supported(source == target, f"a {target} tensor")
-    return input
-
-
-@converts("setitem")
-def assign(input: Any, index: Any, value: Any) -> Value:
-    raise QCompileError("assigning to part of a tensor is not supported; use torch.cat")
-
-
 @converts("cat", "concat", "concatenate")
-def cat(tensors: Sequence[Value], dim: int = 0, axis: int | None = None) -> Node:
-    supported(all(isinstance(part, Value) for part in tensors), "joining a constant")
-    along = tensors[0].ir_axis(dim if axis is None else axis)
-    nodes = [part.node for part in tensors]
-    return nodes[0] if len(nodes) == 1 else ops.Concat(along)(*nodes)
+def cat(tensors: Sequence[Value | Tensor], dim: int = 0, axis: int | None = None) -> Value:
+    first = next(part for part in tensors if isinstance(part, Value))
+    dim = (dim if axis is None else axis) % first.rank
+    parts = [_as_value(x, first.rank) for x in tensors if isinstance(x, Value) or x.numel()]
+    if first.order and all(part.order == first.order for part in parts):
+        supported(dim, "working across the batch")
+        return cat([part.unpermuted for part in parts], first.order[dim - 1] + 1).like(first)
+    if first.rank > 4 and 1 < dim < first.rank - 1:  # the IR's rows stand for several axes
+        moved = [part.moved(dim, 1) for part in parts]
+        return cat([Value(part.node, part.shape) for part in moved], 1).moved(1, dim)
+    along, shape = first.ir_axis(dim), list(first.shape)
+    shape[dim - 1] = sum(part.shape[dim - 1] for part in parts)
+    nodes = [part.node for part in parts]
+    return Value(nodes[0] if len(nodes) == 1 else ops.Concat(along)(*nodes), tuple(shape))
+
+
+@converts("stack")
+def stack(tensors: Sequence[Value | Tensor], dim: int = 0) -> Value:
+    first = next(part for part in tensors if isinstance(part, Value))
+    joined = (
+        cat(tensors, 1)
+        if first.shape
+        else cat([_as_value(x, 1).reshaped((1,)) for x in tensors], 1)
+    )
+    return joined.reshaped((len(tensors), *first.shape)).moved(1, dim)
+
+
+def _as_value(x: Value | Tensor, rank: int) -> Value:
+    if isinstance(x, Value):
+        return x
+    sample = without_batch(x, rank)
+    return Value(constant_node(sample), sample.shape)
 
 
 @converts("pad")

@@ -1,16 +1,15 @@
-"""Pooling, reductions and upsampling."""
+"""Pooling and resizing."""
 
 from dataclasses import replace
-from math import prod
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional
 
+from qcompile.frontend.decompositions.resampling import resample, taps_of
 from qcompile.frontend.torch.geometry import per_axis
 from qcompile.frontend.torch.value import Value, converts, supported
-from qcompile.ir import Node, Window, ops
+from qcompile.ir import Array, Node, Window, ops
 from qcompile.ir.window import NO_PADDING
 
 
@@ -24,6 +23,7 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Node:
+    supported(not return_indices, "returning a pool's indices")
     window = _window(input, kernel_size, stride, padding, dilation)
     return ops.MaxPool(rounded_up(window, input) if ceil_mode else window)(input.node)
 
@@ -56,40 +56,27 @@ def adaptive_max_pool(input: Value, output_size: Any, return_indices: bool = Fal
     return adaptive_avg_pool(input, output_size, mean=False)
 
 
-@converts("mean")
-def mean(input: Value, dim: Any = None, keepdim: bool = False, axis: Any = None) -> Node:
-    axes = _axes(input, dim if axis is None else axis)
-    node = _reduce_pixels(input, axes, mean=True)
-    if 2 in axes:
-        channels = node.type.channels
-        node = ops.Conv(np.full((1, 1, 1, channels), 1 / channels, np.float32))(node)
-    return node
-
-
-@converts("sum")
-def total(input: Value, dim: Any = None, keepdim: bool = False) -> Node:
-    count = prod(input.node.type.shape[axis] for axis in _axes(input, dim))
-    return ops.Affine(count)(mean(input, dim))
-
-
-@converts("amax")
-def amax(input: Value, dim: Any = None, keepdim: bool = False) -> Node:
-    axes = _axes(input, dim)
-    supported(2 not in axes, "a maximum across channels")
-    return _reduce_pixels(input, axes, mean=False)
-
-
 @converts("interpolate")
 def interpolate(
     input: Value, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **options: Any
 ) -> Node:
-    supported(mode.startswith("nearest"), f"{mode} interpolation")
-    # Resizing the pixels' own numbers gives PyTorch's rounding, whatever the scale.
-    numbers = torch.arange(prod(input.shape[1:]), dtype=torch.float32).view(1, 1, *input.shape[1:])
-    picked = functional.interpolate(numbers, size, scale_factor, mode, **options).long()
-    grid, width = picked.reshape(-1, picked.shape[-1]), input.shape[-1]
-    rows, columns = (grid[:, 0] // width).tolist(), (grid[0] % width).tolist()
-    return ops.Resize(tuple(rows), tuple(columns))(input.node)
+    supported(input.rank in (3, 4), f"resizing a tensor of {input.rank} dimensions")
+    height, width, _ = input.node.type.shape
+    mode = "bilinear" if mode == "linear" else mode
+
+    def matrix(length: int, axis: int) -> Array:
+        """Resizing an identity gives PyTorch's own weights and rounding, whatever the options."""
+        identity = torch.eye(length).view(1, length, 1, length).repeat(1, 1, 2, 1)
+        wanted = per_axis(scale_factor if size is None else size, input.rank - 2)[axis]
+        target: Any = (
+            {"scale_factor": (1.0, float(wanted))} if size is None else {"size": (2, wanted)}
+        )
+        return functional.interpolate(identity, mode=mode, **target, **options)[0, :, 0].T.numpy()
+
+    rows, columns = matrix(height, 0), matrix(width, 1)
+    if mode.startswith("nearest"):
+        return ops.Resize(*(tuple(m.argmax(axis=1).tolist()) for m in (rows, columns)))(input.node)
+    return resample(input.node, taps_of(rows), taps_of(columns))
 
 
 def _window(x: Value, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
@@ -115,14 +102,3 @@ def rounded_up(window: Window, x: Value) -> Window:
         return before, after + (extra if last_start < length else 0)
 
     return replace(window, padding=(padding(0), padding(1)))
-
-
-def _axes(x: Value, dim: Any) -> set[int]:
-    supported(dim is not None, "a reduction across the batch")
-    return {x.ir_axis(d) for d in np.atleast_1d(dim).tolist()}
-
-
-def _reduce_pixels(x: Value, axes: set[int], mean: bool) -> Node:
-    height, width, _ = x.node.type.shape
-    size = (1 if 0 in axes else height, 1 if 1 in axes else width)
-    return x.node if size == (height, width) else ops.AdaptivePool(size, mean)(x.node)

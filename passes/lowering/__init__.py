@@ -10,6 +10,7 @@ from qcompile.passes.lowering.decomposition import Decompose
 from qcompile.passes.lowering.flatten import AbsorbFlatten
 from qcompile.passes.lowering.packing import Estimate, PackBits
 from qcompile.passes.lowering.rearrangements import HoistElementwise, MergeMoves
+from qcompile.passes.lowering.recognition import DropUnreachedZero, RecogniseQuantizers
 from qcompile.passes.lowering.reorder import HoistQuantizers, SinkAffines
 from qcompile.passes.lowering.rounding import DropRoundedClips
 from qcompile.passes.lowering.thresholds import IntegerThresholds
@@ -19,6 +20,7 @@ __all__ = [
     "AbsorbFlatten",
     "Decompose",
     "DropRoundedClips",
+    "DropUnreachedZero",
     "FoldBatchNorm",
     "FoldScales",
     "HoistElementwise",
@@ -27,6 +29,7 @@ __all__ = [
     "MergeAffines",
     "MergeMoves",
     "PackBits",
+    "RecogniseQuantizers",
     "RemoveDeadCode",
     "ShareDuplicates",
     "SimplifyConcats",
@@ -42,10 +45,12 @@ def simplifications(has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass,
         RemoveDeadCode(),
         FoldBatchNorm(),
         Decompose(has_kernel),
+        RecogniseQuantizers(),
         HoistQuantizers(),
         SinkAffines(),
         AbsorbFlatten(),
         IntegerThresholds(),  # before merging, which changes how floats round
+        DropUnreachedZero(),
         DropRoundedClips(),
         MergeAffines(),
         FoldScales(),

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from qcompile.api.exchange import export, import_onnx
     from qcompile.api.freezing import freeze
     from qcompile.api.preparation import prepare
+    from qcompile.api.quantizing import quantize
     from qcompile.api.tuning import tune
     from qcompile.api.verification import verify
     from qcompile.methods import Method
@@ -27,6 +28,7 @@ __all__ = [
     "freeze",
     "import_onnx",
     "prepare",
+    "quantize",
     "tune",
     "verify",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "freeze": "api.freezing",
     "import_onnx": "api.exchange",
     "prepare": "api.preparation",
+    "quantize": "api.quantizing",
     "tune": "api.tuning",
     "verify": "api.verification",
 }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from qcompile.cli import compiling, listing, running, training
+from qcompile.cli import compiling, listing, quantizing, running, training
 from qcompile.errors import QCompileError
 from qcompile.runtime import ModuleError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _command in (
+    quantizing.quantize,
     training.train,
     compiling.build,
     running.run,

@@ -1,5 +1,6 @@
 """Learned step size quantization (Esser and others, 2020)."""
 
+from functools import cached_property
 from pathlib import Path
 
 from qcompile.common.plans import REAL, Plan, Widths, read_plan
@@ -20,9 +21,9 @@ class LSQ(ChosenWidths):
     plan: str | None = None
     """A run of `qcompile quantize`, or a plan file, that gives each layer's widths instead."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.planned: Plan | None = read_plan(Path(self.plan).expanduser()) if self.plan else None
+    @cached_property
+    def planned(self) -> Plan | None:
+        return read_plan(Path(self.plan).expanduser()) if self.plan else None
 
     def globs(self) -> tuple[str, ...]:
         return self.layers or (("*",) if self.plan else ())

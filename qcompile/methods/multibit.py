@@ -66,7 +66,7 @@ class ChosenWidths(QuantizingMethod):
 class DoReFa(ChosenWidths):
     """Uniform levels over tanh-squashed weights and activations clipped to [0, 1]."""
 
-    rescale: bool = False
+    rescale: bool = True
 
     def weight_quantizer(self, layer: QuantizedLayer) -> WeightQuantizer:
         return (
@@ -95,7 +95,7 @@ class QIL(ChosenWidths):
     """Uniform levels over learned intervals."""
 
     weight_widths = range(2, 9)
-    rescale: bool = False
+    rescale: bool = True
 
     def weight_quantizer(self, layer: QuantizedLayer) -> WeightQuantizer:
         return IntervalWeights(layer.weight, self.w, self.rescale)
@@ -111,7 +111,7 @@ class Int8(ChosenWidths):
     weight_widths = input_widths = range(2, 9)
     w: int = 8
     a: int = 8
-    rescale: bool = False
+    rescale: bool = True
 
     def weight_quantizer(self, layer: QuantizedLayer) -> WeightQuantizer:
         clips = self.rescale and self.w < LEAST_UNCLIPPED_BITS

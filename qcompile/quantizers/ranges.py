@@ -10,8 +10,8 @@ from torch import Tensor
 NEGLIGIBLE = 1e-20
 SURVEYED_BATCHES, SURVEYED_PIXELS, SCORED_VALUES = 64, 4096, 1 << 17
 CLIPS = torch.logspace(-2, 0, 40).tolist()  # as shares of the largest value
-CLIPPING_PENALTY = 2.0
-"""Clipping always hits the strongest features, so it does more harm than as much rounding."""
+CLIPPING_PENALTY_PER_BIT = 0.25
+"""With many bits only rare, strong features are clipped, which does more harm than its size."""
 HEADROOM = 1.5
 """Other samples will reach further than these, by about this factor."""
 SHARES_BELOW_ZERO = (0.5, 0.25, 0.1)
@@ -114,7 +114,7 @@ def least_error_clip(
         steps = values / step
         inside = steps.clamp(lo, lo + top)
         errors = inside.round().sub_(inside).square_()
-        errors.add_(steps.sub_(inside).square_(), alpha=CLIPPING_PENALTY)
+        errors.add_(steps.sub_(inside).square_(), alpha=max(1, CLIPPING_PENALTY_PER_BIT * bits))
         return Clip(float(shares @ errors @ costs) * step**2, step, lo)
 
     coarse = min(range(1, len(CLIPS), 4), key=lambda index: clipped_at(CLIPS[index]))

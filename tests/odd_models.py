@@ -15,7 +15,6 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import qcompile
-from qcompile.api.freezing import freeze
 from qcompile.frontend.torch.nested import tensors_in
 from support import Lambda, assert_agree
 
@@ -419,7 +418,7 @@ def assert_behaves_alike(model, net, shape):
             steps.append(take_step(module.train(), x))
         torch.testing.assert_close(*steps, rtol=1e-3, atol=1e-4)
     x = torch.randn(7, *shape) * torch.logspace(-1, 1.5, 7).view(-1, *[1] * len(shape))
-    graph = freeze(net)
+    graph = qcompile.freeze(net)
     with torch.no_grad():
         expected = tensors_in(model.eval()(x.clone()))
         assert_agree(tensors_in(net.eval()(x.clone())), expected)

@@ -41,17 +41,17 @@ class BypassRectifiers(TrainingPass):
             sources = _data_inputs(node)
             if _takes_signs(node):
                 if sources[0] in hidden:
-                    raise _blinded(node, hidden[sources[0]])
+                    raise _all_signs_positive(node, hidden[sources[0]])
                 node.replace_input_with(sources[0], unrectified.get(sources[0], sources[0]))
             elif _is_rectifier(node) and not node.meta.get("has_effect"):
                 unrectified[node] = unrectified.get(sources[0], sources[0])
-            elif _keeps_sign(node) and _inherits(node, unrectified):
+            elif _keeps_sign(node) and _stays_rectified(node, unrectified):
                 # In a product, the first factor takes the sign and the rest stay gates.
                 swapped = sources[:1] if op_name(node) == "mul" else node.all_input_nodes
                 mapping = {source: unrectified.get(source, source) for source in swapped}
                 with net.graph.inserting_after(node):
                     unrectified[node] = _copy(node, mapping)
-            elif _keeps_sign(node) and _inherits(node, hidden):
+            elif _keeps_sign(node) and _stays_rectified(node, hidden):
                 hidden[node] = next(hidden[x] for x in node.all_input_nodes if x in hidden)
             elif _is_rectifier(node) or node.meta.get("nonnegative"):
                 hidden[node] = node
@@ -63,7 +63,7 @@ def _takes_signs(node: fx.Node) -> bool:
     return quantizer is not None and quantizer.signed
 
 
-def _blinded(layer: fx.Node, rectifier: fx.Node) -> Exception:
+def _all_signs_positive(layer: fx.Node, rectifier: fx.Node) -> Exception:
     return located(
         f"every sign that layer {layer.target!r} takes would be +1, since its input comes from "
         "code that never gives a negative value and cannot be bypassed; move the ReLU out of that "
@@ -102,8 +102,8 @@ def _keeps_sign(node: fx.Node) -> bool:
     return op_name(node) in _KEEP_SIGN or "pool" in op_name(node)
 
 
-def _inherits(node: fx.Node, rectified: Container[fx.Node]) -> bool:
-    """True if a sign-keeping op is as blind as its inputs: wholly, or in some joined channels."""
+def _stays_rectified(node: fx.Node, rectified: Container[fx.Node]) -> bool:
+    """True if an op that keeps signs gives no negative value, in all or some of its channels."""
     sources = _data_inputs(node)
     if op_name(node) in ("cat", "concat", "concatenate") or node.target is helpers.call_if:
         return any(source in rectified for source in sources)

@@ -13,6 +13,8 @@ from qcompile.quantizers.base import per_channel
 
 
 class _PinnedRounding(_BatchNorm):
+    """In eval mode, a multiplication and an addition that each round to float32."""
+
     def forward(self, input: Tensor) -> Tensor:
         if self.training or self.running_mean is None or self.running_var is None:
             return super().forward(input)

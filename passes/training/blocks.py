@@ -55,18 +55,22 @@ def is_open_layer(node: fx.Node) -> bool:
 
 
 def find_blocks(net: Network) -> list[Block]:
-    """Cut the graph where a single tensor carries everything, before each stretch with weights."""
+    """The network's blocks, in order.
+
+    The graph is cut after each tensor that is the only one still needed, so that no shortcut
+    crosses a cut. A stretch without layers joins the block before it.
+    """
     nodes = [node for node in net.graph.nodes if node.op != "output"]
     position = {node: index for index, node in enumerate(net.graph.nodes)}
     blocks: list[Block] = []
     source, stretch, needed_until = None, [], 0
     for node in nodes:
         stretch.append(node)
-        carries_all = "shape" in node.meta and needed_until <= position[node]
+        is_cut = "shape" in node.meta and needed_until <= position[node]
         if "shape" in node.meta or any("shape" in user.meta for user in node.users):
-            reach = max((position[user] for user in node.users), default=0)
-            needed_until = max(needed_until, reach if node.op != "get_attr" else 0)
-        if not carries_all:
+            last_use = max((position[user] for user in node.users), default=0)
+            needed_until = max(needed_until, last_use if node.op != "get_attr" else 0)
+        if not is_cut:
             continue
         if source is not None and any(map(is_layer, stretch)):
             blocks.append(Block(source, tuple(stretch)))

@@ -59,7 +59,7 @@ class ReplicateBlocks(TrainingPass):
 
 
 def _copy_block(net: Network, block: Block, source: fx.Node, x: fx.Node, fresh: bool) -> fx.Node:
-    """The block applied to `x`; if `fresh`, with modules of its own."""
+    """Repeat the block on `x`. With `fresh`, the repeat gets its own copies of the modules."""
     copies = {source: x}
     for node in block.nodes:
         copies[node] = net.graph.node_copy(node, lambda old: copies.get(old, old))
@@ -71,7 +71,7 @@ def _copy_block(net: Network, block: Block, source: fx.Node, x: fx.Node, fresh: 
 
 @torch.no_grad()
 def _varied(module: nn.Module) -> nn.Module:
-    """Identical branches would get identical gradients for ever."""
+    """A copy with noise on its weights, since equal branches would always get equal gradients."""
     duplicate = copy.deepcopy(module)
     if isinstance(duplicate, QuantizedLayer):
         weight = duplicate.weight

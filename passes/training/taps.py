@@ -16,7 +16,7 @@ from qcompile.passes.training.blocks import is_layer
 
 
 class Tap(nn.Module):
-    """Passes its input on, and while it listens keeps it for `take`. It freezes to nothing."""
+    """Returns its input, and in training also keeps it for `take`. The frozen graph omits it."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -39,6 +39,7 @@ class Tap(nn.Module):
 
 
 def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    """`x` itself, but the gradient that flows back through it is multiplied by `factor`."""
     if factor == 1 or not x.requires_grad:
         return x
     view = x.view_as(x)
@@ -66,7 +67,7 @@ def output_nodes(net: Network) -> list[fx.Node]:
 
 
 def trunk_and_heads(net: Network) -> tuple[list[fx.Node], list[list[fx.Node]]]:
-    """The nodes that every output needs and, if there are several, those of each output alone."""
+    """The nodes that all outputs share, and for each of several outputs the nodes of it alone."""
     outputs = output_nodes(net)
     feeds: dict[fx.Node, set[int]] = {}
     for node in reversed(net.graph.nodes):
@@ -81,19 +82,21 @@ def trunk_and_heads(net: Network) -> tuple[list[fx.Node], list[list[fx.Node]]]:
 
 
 def block_outputs(nodes: Sequence[fx.Node], globs: Sequence[str] = ()) -> list[fx.Node]:
-    """Among `nodes`, the ends of the modules that match, or of residual blocks, or else of layers.
+    """The nodes among `nodes` at which blocks end.
 
-    What only leads to an output, with no layer on the way, is left out.
+    The blocks are the modules that match `globs`. Without globs they are the residual blocks, or
+    in a plain network the layers. A block that no later layer reads is left out.
     """
     if globs:
         starts = _module_ends(nodes, globs)
     else:
-        starts = list(filter(_is_join, nodes)) or list(filter(is_layer, nodes))
+        starts = list(filter(_is_residual_sum, nodes)) or list(filter(is_layer, nodes))
     ends = set(map(_after_activation, starts))
     return [node for node in nodes if node in ends and _precedes_a_layer(node)]
 
 
 def last_of_each_size(nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    """The last node of each resolution."""
     return list({node.meta["shape"][1:]: node for node in nodes}.values())
 
 
@@ -120,13 +123,13 @@ def _module_ends(nodes: Sequence[fx.Node], globs: Sequence[str]) -> list[fx.Node
     return list(ends.values())
 
 
-def _is_join(node: fx.Node) -> bool:
+def _is_residual_sum(node: fx.Node) -> bool:
     shapes = [source.meta["shape"] for source in tensor_inputs(node)]
     return op_name(node) == "add" and "shape" in node.meta and shapes == [node.meta["shape"]] * 2
 
 
 def _after_activation(node: fx.Node) -> fx.Node:
-    """Past BatchNorm, activations and local pools, but not a flatten or a global pool."""
+    """The last of the norms, activations and local pools that follow `node`."""
     while len(node.users) == 1:
         (user,) = node.users
         before, after = node.meta["shape"], user.meta.get("shape", ())

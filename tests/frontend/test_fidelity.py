@@ -14,8 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 import qcompile
-from qcompile import QCompileError
-from qcompile.api.freezing import freeze
+from qcompile import QCompileError, freeze
 from qcompile.ir import ops, summarize
 from qcompile.models import cnn
 from support import Lambda, assert_agree
@@ -228,6 +227,11 @@ def test_a_callers_grad_mode_does_not_matter(context):
         net = qcompile.prepare(model, X, "float")
         freeze(net)
     odd.assert_behaves_alike(model, net, SHAPE)
+
+
+def test_a_prepared_network_can_be_prepared_again():
+    net = qcompile.prepare(nn.Sequential(odd.block(4), conv()), X, "float")
+    assert weight_bits(qcompile.prepare(net, X, "bwn", skip=["1"])) == [1, 32]
 
 
 class Picklable(nn.Module):

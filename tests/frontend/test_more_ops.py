@@ -128,6 +128,18 @@ def test_a_transposed_convolution_is_quantized(method, bits):
         assert_agree(net(X), model(X), tolerance=0.03)
 
 
+@pytest.mark.parametrize("method", ["float", "int8"])
+def test_layers_work_on_rows_folded_into_the_batch(method):
+    def forward(m, x):
+        groups = m.conv(x.view(-1, 2, 4, 5))
+        gated = (groups * groups.mean(1, keepdim=True).sigmoid()).view(x.shape)
+        gated.flatten(1).relu_()
+        return m.norm(m.linear(last(gated).reshape(-1, 6))).view(len(x), 20, 3)
+
+    layers = {"conv": nn.Conv2d(2, 2, 1), "linear": nn.Linear(6, 3), "norm": nn.BatchNorm1d(3)}
+    frozen(prepared(Lambda(forward, **layers), X, method), X)
+
+
 def test_shuffles_need_no_table():
     model = nn.Sequential(nn.ChannelShuffle(2), nn.Conv2d(6, 8, 1), nn.PixelShuffle(2))
     graph = frozen(qcompile.prepare(model, X, "float"), X)

@@ -1,6 +1,8 @@
 """Converts one call, whose tensors that depend on the input are `Value`s, into the IR."""
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,16 +11,26 @@ from torch import Tensor, nn
 from qcompile import ir
 from qcompile.errors import QCompileError, describe
 from qcompile.frontend.torch import converters
+from qcompile.frontend.torch.converters.movement import stack
 from qcompile.frontend.torch.hoisting import COMPUTED
-from qcompile.frontend.torch.nested import leaves, map_leaves, tensors_in
+from qcompile.frontend.torch.nested import leaves, map_leaves
 from qcompile.frontend.torch.network import LAYER_FUNCTIONS
-from qcompile.frontend.torch.rearranging import REARRANGEMENTS, Mixed, numbered, rearrange
+from qcompile.frontend.torch.rearranging import (
+    MIXING,
+    REARRANGEMENTS,
+    Mixed,
+    narrowed,
+    numbered,
+    rearrange,
+)
 from qcompile.frontend.torch.value import CONVERTERS, Value, supported
 from qcompile.frontend.torch.watcher import Call
 from qcompile.ir.graph import ancestors
 
 BATCH = 2
 """The batch on which a network is converted: more than one, so that mixing samples shows."""
+MOST_ROWS = 64
+"""An op on a batch with more rows than samples is repeated for each of a sample's rows."""
 
 _NUMBERS = (
     torch.float32,
@@ -125,19 +137,32 @@ def _rearrange(call: Call, args: Any, kwargs: Any) -> Any:
 def _convert_folded(
     call: Call, args: Any, kwargs: Any, results: list[Tensor], path: str
 ) -> list[Mixed]:
-    """For a tensor such as `x.reshape(-1, channels)`, and an op that counts axes from the last."""
-    is_module = isinstance(call.target, nn.Module)
-    works = is_module or converters.counts_axes_from_the_end(op_of(call), args, kwargs)
-    supported(works, f"{op_of(call)} on a tensor whose first dimension is not the batch")
-
-    def unfold(x: Any) -> Any:
-        supported(not isinstance(x, Value), "mixing or picking samples of the batch")
-        return x.unfolded(BATCH) if isinstance(x, Mixed) else x
-
-    args, kwargs = map_leaves(unfold, (args, kwargs))
+    """For tensors such as `x.reshape(-1, channels)`, in which each sample has several rows."""
     supported(all(x.dim() and len(x) % BATCH == 0 for x in results), "working across the batch")
-    shapes = [(len(x) // BATCH, *x.shape[1:]) for x in tensors_in(results)]
-    values = _convert(call, args, kwargs, results, shapes, path)
+    supported(not any(isinstance(x, Value) for x in leaves((args, kwargs))), MIXING)
+    args, kwargs = map_leaves(
+        lambda x: x.unfolded(BATCH) if isinstance(x, Mixed) else x, (args, kwargs)
+    )
+    rows, shapes = len(results[0]) // BATCH, [tuple(x.shape[1:]) for x in results]
+
+    def convert_as(view: Callable[[Value], Value], wanted: list[Any]) -> list[Value]:
+        viewed = map_leaves(lambda x: view(x) if isinstance(x, Value) else x, (args, kwargs))
+        return _convert(call, viewed[0], viewed[1], results, wanted, path)
+
+    def row(number: int, x: Value) -> Value:
+        supported(x.shape[0] == rows, MIXING)
+        return narrowed(x, 1, number, 1).reshaped(x.shape[1:])
+
+    is_module = isinstance(call.target, nn.Module)
+    if not is_module and converters.counts_axes_from_the_end(op_of(call), args, kwargs):
+        values = convert_as(lambda x: x, [(rows, *shape) for shape in shapes])
+    elif results[0].dim() == 2 and (is_module or op_of(call) == "batch_norm"):  # rows are pixels
+        values = convert_as(lambda x: x.moved(1, 2), [(*shape, rows) for shape in shapes])
+        values = [x.moved(1, 2) for x in values]
+    else:
+        supported(rows <= MOST_ROWS, f"{op_of(call)} on over {MOST_ROWS} rows for each sample")
+        by_row = [convert_as(partial(row, number), shapes) for number in range(rows)]
+        values = [stack(parts, 1) for parts in zip(*by_row, strict=True)]
     return [Mixed(x, numbered(x, BATCH).flatten(0, 1)) for x in values]
 
 

@@ -52,6 +52,7 @@ class Dataflow(Watcher):
 
     def run(self, inputs: Sequence[Tensor], values: Sequence[Value]) -> list[Any]:
         """The network's outputs, hooks included."""
+        self.batch = len(inputs[0])
         for x, value in zip(inputs, values, strict=True):
             self._follow(x, Flow(value))
         with ExitStack() as stack:
@@ -113,8 +114,11 @@ class Dataflow(Watcher):
         if memory not in self.last_writes or (flow and flow.writes_seen == memory.writes):
             return flow
         place, written = self.last_writes[memory]
-        if place == _place_of(x):
-            return written  # such as `x` after a write to `x.data`
+        if place == _place_of(x):  # such as `x` after a write to `x.data` or `x.flatten(1)`
+            if written.value is None:
+                return written
+            if isinstance(written.value, Value) and x.shape[:1] == (self.batch,):
+                return replace(written, value=written.value.reshaped(tuple(x.shape[1:])))
         message = "reading a tensor that was changed in place through a view is not supported"
         return Flow(None, (self.problem(message),))
 
@@ -129,7 +133,8 @@ class Dataflow(Watcher):
 
 
 def _place_of(x: Tensor) -> object:
-    return x.shape, x.stride(), x.storage_offset()
+    """Equal for two views of one storage that hold the same elements in the same order."""
+    return x.storage_offset(), x.numel() if x.is_contiguous() else (x.shape, x.stride())
 
 
 def _takes_only_a_shape(call: Call, first_is_data: bool) -> bool:

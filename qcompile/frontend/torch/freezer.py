@@ -79,7 +79,9 @@ class _Freezer(Dataflow):
             raise QCompileError(_listed(problems))
         if not flows or not all(flows):
             raise located(
-                "an output that is not a tensor computed from the input is not supported", ""
+                "an output that is not a tensor computed from the input is not supported; what "
+                "TorchScript or NumPy computes cannot be followed",
+                "",
             )
         values = [flow.value for flow in flows if flow]
         if not all(isinstance(value, Value) for value in values):

@@ -1,4 +1,4 @@
-"""Conv1d, Conv2d and Linear, described as the one thing that they are."""
+"""One description for convolutions and Linear, which is a convolution with a 1x1 window."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

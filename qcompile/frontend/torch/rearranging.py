@@ -13,6 +13,8 @@ from torch import Tensor
 from qcompile.frontend.decompositions.movement import gather
 from qcompile.frontend.torch.value import Value, supported
 
+MIXING = "mixing or picking samples of the batch"
+
 RESHAPES = {
     *("flatten", "unflatten", "reshape", "reshape_as", "view", "view_as", "squeeze", "unsqueeze"),
 }
@@ -46,14 +48,11 @@ class Mixed:
 
     def unfolded(self, batch: int) -> Value:
         """The batch split off from the first axis, into which a reshape had folded it."""
-        supported(self.numbers.dim() and len(self.numbers) % batch == 0, _MIXING)
+        supported(self.numbers.dim() and len(self.numbers) % batch == 0, MIXING)
         result = _settled(self.source, self.numbers.unflatten(0, (batch, -1)), batch)
-        supported(isinstance(result, Value), _MIXING)
+        supported(isinstance(result, Value), MIXING)
         assert isinstance(result, Value)
         return result
-
-
-_MIXING = "mixing or picking samples of the batch"
 
 
 def rearrange(name: str, x: Value | Mixed, batch: int, run: Callable[[Tensor], Any]) -> Any:

@@ -126,7 +126,7 @@ class Recorder(Watcher):
             if call.name in VALUE_READS and not might_be_fixed:
                 self._report(VALUE_DEPENDENT, self.source())
             return result
-        if operands and operands[0].from_input and _cuts_the_batch(call):
+        if operands and operands[0].node.meta.get("batch_first") and _cuts_the_batch(call):
             self._report("it cuts the batch into pieces", self.source())
 
         kind = "call_method" if isinstance(call.target, str) else "call_function"

@@ -5,6 +5,7 @@ whose code no graph can hold is kept whole: the network calls it, so its own Pyt
 is then checked against the model, and where they differ, more is kept whole.
 """
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -65,6 +66,10 @@ def trace(model: nn.Module, examples: Sequence[Tensor], open_layers: bool = True
 def _ready_to_run(model: nn.Module, examples: Sequence[Tensor]) -> nn.Module:
     """The model, or if it has lazy modules, a copy in which they have their parameters."""
     model = getattr(model, "_orig_mod", model)  # from inside torch.compile's wrapper
+    if isinstance(model, Network):  # its quantizers stay, but its methods' training is over
+        model = copy.deepcopy(model)
+        model._modules.pop("methods", None)
+        model.has_loop = True
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             raise located("TorchScript cannot be traced; use the module that it came from", path)
@@ -76,7 +81,7 @@ def _ready_to_run(model: nn.Module, examples: Sequence[Tensor]) -> nn.Module:
         try:
             model.eval()(*(x.clone() for x in examples))
         except Exception as error:
-            raise located(f"the example fails: {describe(error)}", "", line_of(error)) from error
+            raise located(f"the example fails: {describe(error)}", "") from error
     for module, mode in modes.items():
         module.training = mode
     if unused := [k for k, x in model.named_parameters() if nn.parameter.is_lazy(x)]:

@@ -1,6 +1,8 @@
 """Compares a traced network with the model that it came from."""
 
+import io
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -77,7 +79,8 @@ class TraceCheck:
     def _observe(self, module: nn.Module) -> list[_Behaviour]:
         """State carries over from probe to probe, so that a model which keeps some shows it."""
         behaviours = [_Behaviour() for _ in self.probes]
-        with preserved(all_modules(module), self.device):
+        # fx prints a traceback when its code fails, which here is an expected finding.
+        with preserved(all_modules(module), self.device), redirect_stderr(io.StringIO()):
             for probe, behaviour in zip(self.probes, behaviours, strict=True):
                 try:
                     module.train() if probe.training else module.eval()

@@ -4,6 +4,7 @@ Tracing, freezing and the check of a frozen graph are all watchers. Since the mo
 runs, whatever it does with hooks, overrides, types and shapes has its usual effect.
 """
 
+import contextlib
 import inspect
 import linecache
 import operator
@@ -31,7 +32,12 @@ VALUE_READS = {
 """The calls that turn a tensor's values into Python's, if they return no tensor."""
 VALUE_DEPENDENT = "control flow or Python values that depend on a tensor's values cannot be traced"
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<eval_with_key>")
+_LIBRARIES = (
+    contextlib.__file__,
+    str(Path(torch.__file__).parent),
+    str(Path(__file__).parent),
+    "<eval_with_key>",
+)
 
 
 @dataclass
@@ -179,13 +185,14 @@ class Watcher(TorchFunctionMode):
 
 def user_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The innermost line of the user's own code among `frames`, which run from inner to outer."""
+    found = ""
     for frame, number in frames:
         file = frame.f_code.co_filename
         if frame.f_code is Watcher.watch.__code__:
-            break
-        if not file.startswith(_LIBRARIES):
-            return f"{file}:{number}: {linecache.getline(file, number).strip()}"
-    return ""
+            return found
+        if not (found or file.startswith(_LIBRARIES)):
+            found = f"{file}:{number}: {linecache.getline(file, number).strip()}"
+    return ""  # no model is running
 
 
 def line_of(error: BaseException) -> str:

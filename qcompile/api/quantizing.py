@@ -21,6 +21,7 @@ from qcompile.codegen.targets import find_target
 from qcompile.common.plans import Widths
 from qcompile.errors import QCompileError, look_up
 from qcompile.frontend.torch.batches import Batch, input_batches
+from qcompile.frontend.torch.network import Network
 from qcompile.frontend.torch.precision import full_precision
 from qcompile.post_training import budget
 from qcompile.post_training.layers import folded
@@ -85,6 +86,7 @@ def quantize(
     or "thorough". What it cost is in the result's `metadata["quantization"]`.
     """
     settings = Settings(bits, max_drop, max_bytes, target, samples, effort)
+    model = freeze(model) if isinstance(model, Network) else model
     if isinstance(model, ir.Graph):
         return quantize_graph(model, input_batches(batches, model.input_shapes), settings).graph
     if not isinstance(model, nn.Module):

@@ -7,9 +7,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, fx, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from qcompile.common.integers import ceil_div
+from qcompile.frontend.torch.nested import leaves, with_leaves
 from qcompile.frontend.torch.network import Network, called_module
 from qcompile.ir.types import channels_last_shape
 from qcompile.methods.base import Claims, Method, Training
@@ -119,9 +119,8 @@ def _loss_with(
     training: Training, outputs: Any, stand_ins: dict[int, Tensor], targets: Any
 ) -> Tensor:
     """The task's loss with some of the outputs replaced, by index, with `stand_ins`."""
-    leaves, structure = tree_flatten(outputs)
-    mixed = [stand_ins.get(index, leaf.detach()) for index, leaf in enumerate(leaves)]
-    return training.task_loss(tree_unflatten(mixed, structure), targets)
+    mixed = [stand_ins.get(index, leaf.detach()) for index, leaf in enumerate(leaves(outputs))]
+    return training.task_loss(with_leaves(outputs, mixed), targets)
 
 
 class Aux(Method):

@@ -6,9 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves
 
 from qcompile.errors import QCompileError
+from qcompile.frontend.torch.nested import leaves
 from qcompile.frontend.torch.network import Network
 from qcompile.frontend.torch.trace import trace
 from qcompile.methods.auxiliary import insert_taps
@@ -38,8 +38,8 @@ class Distill(Method):
     def loss(self, training: Training, inputs: Tensor, outputs: Any, targets: Any) -> Tensor:
         teacher, taps = self.loaded = self.loaded or self._load(training, inputs)
         with torch.no_grad():
-            expected = tree_leaves(teacher(inputs))
-        ours = tree_leaves(outputs)
+            expected = leaves(teacher(inputs))
+        ours = leaves(outputs)
         if [x.shape for x in ours] != [x.shape for x in expected]:
             raise QCompileError(
                 f"method {self.name}: the teacher's outputs differ from the model's in shape"

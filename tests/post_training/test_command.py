@@ -122,3 +122,22 @@ def test_nothing_is_overwritten_or_left_behind_by_a_refusal(cli, trained):
     model = "cnn:width=8", "--init", "w.safetensors"
     cli("quantize", *model, "--data", "digits", fails="no weights that fit stem.conv.weight")
     assert not Path("out").exists() and not Path("runs").exists()
+
+
+def test_a_run_cannot_make_train_run_code_that_the_user_did_not_name(cli, trained):
+    shutil.copytree(trained, "foreign")
+    Path("factory.py").write_text("import os; os.mkdir('ran')")
+    run = Run(Path("foreign"))
+    record = run.record()
+    for key, spec in (("model", "factory.py:make"), ("method", ["factory.py:Make"])):
+        run.write_record(record | {"recipe": record["recipe"] | {key: spec}})
+        cli("train", "--init", "foreign", fails=f"if you trust it, add --{key} factory.py")
+    assert not Path("ran").exists()
+
+
+def test_a_stored_run_still_reports_and_trains_on(cli):
+    stored = Path(__file__).with_name("stored_run")  # as the format was first written; never edit
+    cli("report", stored, "--out", "report.html")
+    cli("train", "--init", stored, "--epochs", 0, "--out", "next")
+    first, second = (Run(folder).graph()(X) for folder in (stored, Path("next")))
+    assert np.median(np.abs(first - second).max(1)) < 1e-3

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from qcompile.frontend.torch.nested import leaves
 from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, QuantizingMethod, Training
 from qcompile.methods.ebc.actor_critic import ACTION, ActorCritic
@@ -124,7 +124,7 @@ class EBC(QuantizingMethod):
         if targets.dim() > 1:  # not classification, so there is no accuracy
             return float(loss), float((-loss).exp())
         return float(loss), float(
-            (tree_leaves(outputs)[0].flatten(1).argmax(1) == targets).float().mean()
+            (leaves(outputs)[0].flatten(1).argmax(1) == targets).float().mean()
         )
 
     def _describe(self) -> tuple[Tensor, Tensor]:

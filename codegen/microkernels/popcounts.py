@@ -191,7 +191,7 @@ class PopcountKernel(Microkernel):
         k = tile.k
         totals = {cell: k.variable(splat(0, self.width, "int32")) for cell in each_cell(tile)}
         with k.loop(self.plane_pairs) as pair:
-            counts = self.count(tile, self._reader(tile, *divide(pair, len(self.weight_planes))))
+            counts = self.count_planes(tile, *divide(pair, len(self.weight_planes)))
             for (p, b), count in counts.items():
                 if products.shape[1] == 1:
                     factor = k.look_up(products[:, 0], pair)
@@ -201,6 +201,10 @@ class PopcountKernel(Microkernel):
                     factor = cast(factors.load(at, self.width), "int32")
                 totals[p, b].value += cast(count, "int32") * factor
         return {cell: total.value for cell, total in totals.items()}
+
+    def count_planes(self, tile: Tile, input_plane: Expr, weight_plane: Expr) -> Cells:
+        """Each cell's X for one pair of planes."""
+        return self.count(tile, self._reader(tile, input_plane, weight_plane))
 
     def _reader(self, tile: Tile, input_plane: Expr, weight_plane: Expr) -> Reader:
         k, layout, window = tile.k, tile.source.layout, self.conv.window

@@ -10,7 +10,7 @@ from qcompile.codegen.targets import InstructionSet, Target
 from qcompile.ir import Node
 
 UNHIDDEN_SHARE = 0.3  # of the shorter of computing and fetching, which mostly overlap
-CROWDING_SHARE = 0.2
+LAST_CACHE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +44,8 @@ class Choice:
         computing = prod(self.counts) * loop.tile_cycles(isa, self.tile) + loop.stage_cycles
         fetching = self.weight_bytes / isa.core.far_bytes_per_cycle
         cycles = max(computing, fetching) + UNHIDDEN_SHARE * min(computing, fetching)
-        # Weights that outgrow the second cache also push other layers' out of the third.
-        return cycles + CROWDING_SHARE * fetching * (
-            self.weight_bytes > isa.core.second_cache_bytes
-        )
+        # The larger the weights, the more of other layers' they push out of the last cache.
+        return cycles + fetching * self.weight_bytes / LAST_CACHE_BYTES
 
 
 def applicable_kernels(

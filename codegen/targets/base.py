@@ -37,7 +37,7 @@ class Core:
     load_cycles: float  # what a load adds even when a unit is free for it
     first_cache_bytes: int = 32 << 10
     second_cache_bytes: int = 512 << 10
-    far_bytes_per_cycle: float = 16  # from beyond the second cache
+    far_bytes_per_cycle: float = 20  # from beyond the second cache
 
     def cycles(self, multiplies: float = 0, others: float = 0) -> float:
         """The time of so many independent vector instructions."""

@@ -1,0 +1,80 @@
+"""The plain convolution on weights of 1, 2 or 4 bits that stay packed until they are loaded.
+
+It pays where a layer waits for its weights, as dense layers and the last convolutions do.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from qcompile.codegen.microkernels.cost import InnerLoop
+from qcompile.codegen.microkernels.direct import Direct
+from qcompile.codegen.storage.operands import Weights
+from qcompile.codegen.tir import Builder, Expr, Memory, join, like, reinterpret, splat
+
+UNPACKING_INSTRUCTIONS = 4  # to broadcast, shift, mask and subtract
+
+
+class Packed(Direct):
+    """A vector of weights is cut into 8 / bits pieces, which share the bytes of one piece."""
+
+    family = "packed"
+
+    def applies(self) -> bool:
+        instruction, inputs = self.instruction, self.conv.weight.shape[3]
+        # Zero need not be a level, so there may be no places to fill.
+        is_full = self.conv.groups == 1 and inputs % instruction.slice_depth == 0
+        if not is_full or instruction.weight_dtype != "int8" or self.has_levels_by_filter:
+            return False
+        is_even = not np.diff(self.conv.codebook.levels[0], 2).any()
+        return (
+            self.conv.weight_bits in (1, 2, 4)
+            and is_even
+            and self._piece >= 4
+            and super().applies()
+        )
+
+    @property
+    def _piece(self) -> int:
+        """The bytes that hold one vector of weights."""
+        return self.width * self.instruction.inputs_per_lane * self.conv.weight_bits // 8
+
+    @cached_property
+    def inner_loop(self) -> InnerLoop:
+        loop = Direct.inner_loop.func(self)
+        return replace(
+            loop,
+            block_bytes=loop.block_bytes * self.conv.weight_bits // 8,
+            weight_others=UNPACKING_INSTRUCTIONS * self.instruction.parts_per_slice,
+            spare_registers=loop.spare_registers + UNPACKING_INSTRUCTIONS,
+        )
+
+    def pack(self) -> Weights:
+        bits = self.conv.weight_bits
+        pieces = self.arrange(self.conv.codebook.indices).reshape(-1, 8 // bits, self._piece)
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+        return Weights(np.bitwise_or.reduce(pieces << shifts, axis=1).view(np.uint32))
+
+    def slice_of(self, k: Builder, number: Expr) -> Memory:
+        words = self._piece // 4 * self.instruction.parts_per_slice
+        return _Unpacking(k.memory(self.weights, "uint32").at(number * words), self)
+
+
+class _Unpacking(Memory):
+    """One slice, which reads as if its weights were bytes."""
+
+    def __init__(self, words: Memory, kernel: Packed) -> None:
+        self._words, self._kernel = words, kernel
+
+    def load(self, index: Expr, lanes: int = 1) -> Expr:
+        bits, (lowest, second, *_) = (
+            self._kernel.conv.weight_bits,
+            self._kernel.conv.codebook.levels[0],
+        )
+        count = lanes * bits // 32
+        words = self._words.load(index * bits // 32, count)
+        shifts = join([splat(shift, count, "uint32") for shift in range(0, 8, bits)])
+        indices = reinterpret(join([words] * (8 // bits)) >> shifts, "int8")
+        indices &= like(indices, (1 << bits) - 1)
+        return indices * like(indices, int(second - lowest)) + like(indices, int(lowest))

@@ -4,16 +4,28 @@
 #include "error.h"
 #include "instance.h"
 
-/* One row's right padding and the next row's left are neighbours, and are filled together. */
-static void fill_padding(const qc_buffer *buffer, uint8_t *arena) {
+/* Fills the padding of one of `parts` shares of a buffer's rows. The thread that is about to write
+   those rows does it, so that their cache lines need not change hands. */
+static void fill_padding(const qc_buffer *buffer, uint8_t *arena, size_t part, size_t parts) {
   if (buffer->top + buffer->bottom + buffer->left + buffer->right == 0) return;
   uint8_t *start = arena + buffer->offset;
-  size_t done = 0;
-  for (size_t row = buffer->top; row < buffer->rows - buffer->bottom; row++) {
+  size_t first = buffer->rows * part / parts, stop = buffer->rows * (part + 1) / parts;
+  size_t done = first * buffer->row_bytes;
+  /* One row's right padding and the next row's left are neighbours, and are filled together. */
+  for (size_t row = first < buffer->top ? buffer->top : first;
+       row < stop && row < buffer->rows - buffer->bottom; row++) {
     memset(start + done, buffer->fill, row * buffer->row_bytes + buffer->left - done);
     done = (row + 1) * buffer->row_bytes - buffer->right;
   }
-  memset(start + done, buffer->fill, buffer->rows * buffer->row_bytes - done);
+  memset(start + done, buffer->fill, stop * buffer->row_bytes - done);
+}
+
+/* A buffer that is all padding has bits that its kernel leaves, among those that it writes. */
+static void fill_buffers(const qc_instance *instance, const qc_step *step, size_t samples,
+                         bool all_padding, int part, int parts) {
+  for (const qc_buffer *b = step->buffers; b < step->buffers + step->buffer_count; b++)
+    for (size_t i = 0; i < samples && (b->top == b->rows) == all_padding; i++)
+      fill_padding(b, instance->frames[i].arena, (size_t)part, (size_t)parts);
 }
 
 typedef struct {
@@ -25,6 +37,7 @@ typedef struct {
 static void run_part(const void *context, int part, int parts) {
   const step_job *job = context;
   const qc_step *step = job->step;
+  fill_buffers(job->instance, step, job->samples, false, part, parts);
   uint8_t *scratch = job->instance->scratch + (size_t)part * job->instance->model->scratch_bytes;
   int32_t begin = (int32_t)((int64_t)step->tasks * part / parts);
   int32_t last = (int32_t)((int64_t)step->tasks * (part + 1) / parts);
@@ -38,9 +51,7 @@ static void run_part(const void *context, int part, int parts) {
 static void run_steps(qc_instance *instance, const qc_step *first, size_t samples) {
   for (int i = 0; i < instance->model->step_count; i++) {
     const qc_step *step = i ? &instance->model->steps[i] : first;
-    for (size_t sample = 0; sample < samples; sample++)
-      for (int j = 0; j < step->buffer_count; j++)
-        fill_padding(&step->buffers[j], instance->frames[sample].arena);
+    fill_buffers(instance, step, samples, true, 0, 1);
     step_job job = {instance, step, samples};
     int parts = instance->threads < step->most_threads ? instance->threads : step->most_threads;
     if (parts > 1) qc_pool_run(&instance->pool, run_part, &job, parts);

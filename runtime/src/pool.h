@@ -15,8 +15,9 @@ typedef struct {
   const void *context;
   int parts;
 
-  atomic_int unclaimed, unfinished, sleepers;
+  atomic_int unclaimed, sleepers;
   atomic_bool stopping;
+  _Alignas(64) atomic_int unfinished; /* apart from the line that idle workers watch */
   qc_port_monitor monitor;
   long process;
   int workers;

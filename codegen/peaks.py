@@ -63,7 +63,7 @@ def _plainest_kernels(target: Target) -> dict[str, Microkernel]:
 def _is_plain(kernel: Microkernel) -> bool:
     if type(kernel) is Direct:
         return not kernel.instruction.narrow_dtype and kernel.instruction.parts_per_slice == 1
-    return isinstance(kernel, PopcountKernel) and kernel.inner_loop.registers_per_sum == 1
+    return isinstance(kernel, PopcountKernel) and not kernel.input_stage
 
 
 def _cycles_per_channel(kernel: Microkernel) -> float:

@@ -20,6 +20,10 @@ PACKAGES = (
     "qcompile.passes",
     "qcompile.passes.training",
     "qcompile.ir",
+    "qcompile.codegen.kernels",
+    "qcompile.codegen.microkernels",
+    "qcompile.codegen.schedules",
+    "qcompile.codegen.targets",
 )
 INTRODUCTION = """# API reference
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 
 from qcompile.codegen.targets import InstructionSet
-from qcompile.common.integers import ceil_div
+from qcompile.common.integers import ceil_div, round_up
 
 EPILOGUE_INSTRUCTIONS = 6  # for each register of results
 TILE_CYCLES = 12  # to find a tile's addresses, and to enter and leave its loops
@@ -42,6 +42,8 @@ class InnerLoop:
     others: float = 0  # vector instructions in each slice that need no multiplier
     latency: int = 4  # cycles before a sum can be added to again
     pixel_multiplies: float = 0  # in each slice, once for each pixel
+    pixel_others: float = 0  # likewise
+    pixels_together: int = 1  # that cost as much as one
     weight_others: float = 0  # in each slice, once for each register of weights
     input_loads: float = 1  # for each pixel in each slice, weighted by how much they hinder
     weight_loads: float = 1  # likewise for each register of weights
@@ -49,8 +51,8 @@ class InnerLoop:
     restart_cycles: float = 0  # in each tile, if the loop is run several times
     stage_cycles: float = 0  # of the input stage, over the whole layer
     registers_per_block: int = 1
-    registers_per_sum: int = 1
     weight_registers: float = 1  # that stay occupied for each register of a block
+    pixel_registers: int = 1  # for each pixel's inputs
     spare_registers: int = 1
     most_blocks: int = 8
     visited_rows: float | None = None
@@ -72,7 +74,7 @@ class InnerLoop:
             registers = blocks * self.registers_per_block
             free = isa.registers - self.spare_registers - int(registers * self.weight_registers)
             # For ARM, LLVM loads every pixel's input before it uses the first.
-            per_pixel = registers * self.registers_per_sum + (not isa.is_x86)
+            per_pixel = registers + self.pixel_registers * (not isa.is_x86)
             pixels = max(blocks == 1, free // per_pixel)
             for rows in range(1, min(grid[0], pixels) + 1):
                 for columns in range(1, min(grid[1], pixels // rows) + 1):
@@ -82,9 +84,10 @@ class InnerLoop:
         core, pixels = isa.core, shape.pixels
         registers = shape.blocks * self.registers_per_block
         sums = pixels * registers
+        multiplied = round_up(pixels, self.pixels_together) * registers
         arithmetic = core.cycles(
-            sums * self.multiplies + pixels * self.pixel_multiplies,
-            sums * self.others + registers * self.weight_others,
+            multiplied * self.multiplies + pixels * self.pixel_multiplies,
+            sums * self.others + pixels * self.pixel_others + registers * self.weight_others,
         )
         # Weights that have left the nearest caches cost more to load than inputs do.
         weight_bytes = shape.blocks * self.block_bytes

@@ -64,7 +64,8 @@ class Depthwise(ProductKernel):
     def applies(self) -> bool:
         conv, channels = self.conv, self.node.type.channels
         is_depthwise = 1 < conv.groups == channels == self.node.input.type.channels
-        if not (is_depthwise and self.instruction.parts_per_slice == 1 and self.is_exact()):
+        by_lane = self.instruction.parts_per_slice == self.instruction.pixels_together == 1
+        if not (is_depthwise and by_lane and self.is_exact()):
             return False
         run = longest_run(self.instruction, self._words[:, :, None, :, None], self.stored_range)
         return run == self._words[0, ..., 0, 0].size

@@ -25,14 +25,11 @@ from qcompile.codegen.storage.operands import Weights
 from qcompile.codegen.tir import (
     Expr,
     Variable,
-    by_register,
     cast,
     divide,
-    intrinsic,
     minimum,
     narrowest,
     popcount,
-    reinterpret,
     splat,
 )
 from qcompile.common.integers import ceil_div
@@ -284,85 +281,4 @@ class WordPopcount(PopcountKernel):
         with tile.k.loop(*read.visited) as position:
             for cell, difference in self.differences(tile, read, position):
                 totals[cell].value += popcount(difference)
-        return {cell: total.value for cell, total in totals.items()}
-
-
-def _truth_table(function: Callable[[int, int, int], int]) -> int:
-    return sum(function(i >> 2, i >> 1 & 1, i & 1) << i for i in range(8))
-
-
-class CarrySavePopcount(PopcountKernel):
-    """AVX-512: a full adder folds two words into a running bit, and only its carries are counted.
-
-    That is five instructions for two words, where counting each takes six.
-    """
-
-    family = "popcount-carry-save"
-    XOR = _truth_table(lambda a, b, c: a ^ b ^ c)
-    # The carry of old + x + y, given old, old ^ x and old ^ x ^ y.
-    CARRY = _truth_table(lambda old, half, new: old if old != new else old ^ half)
-
-    def applies(self) -> bool:
-        return self.isa.has("avx512vpopcntdq") and super().applies() and not self.is_masked
-
-    @cached_property
-    def inner_loop(self) -> InnerLoop:
-        # Its instructions overwrite an operand. With four units, the copies no longer come free.
-        copies = 1 if self.isa.core.vector_units > 2 else 0
-        loop = self.loop_of(2.5 + copies + 3 / self.positions)
-        return replace(loop, registers_per_sum=2, weight_registers=2)
-
-    def count(self, tile: Tile, read: Reader) -> Cells:
-        def logic(table: int, a: Expr, b: Expr, c: Expr) -> Expr:
-            immediate = splat(table, 1, "int32")
-            return k.let(intrinsic("x86.avx512.pternlog.d.512", "uint32x16", a, b, c, immediate))
-
-        k = tile.k
-        ones, twos = self.zeros(tile, "uint32", self.width), self.zeros(tile, "uint32", self.width)
-        if odd := read.count % 2:
-            for cell, difference in self.differences(tile, read, 0):
-                ones[cell].value = difference
-        with k.loop(read.count // 2) as pair:
-            first, second = pair * 2 + odd, pair * 2 + odd + 1
-            x, y = read.inputs(first), read.inputs(second)
-            v, w = read.weights(first), read.weights(second)
-            for p, b in each_cell(tile):
-                old = k.let(ones[p, b].value)
-                half = logic(self.XOR, splat(x[p], self.width), old, v[b])
-                new = logic(self.XOR, splat(y[p], self.width), half, w[b])
-                twos[p, b].value += popcount(logic(self.CARRY, old, half, new))
-                ones[p, b].value = new
-        return {c: twos[c].value + twos[c].value + popcount(ones[c].value) for c in each_cell(tile)}
-
-
-class BytePopcount(PopcountKernel):
-    """NEON: `eor`, `cnt` and `add` on byte lanes, widened before a byte can overflow."""
-
-    family = "popcount-bytes"
-    register_dtype = "uint8"
-    MOST_SLICES = 255 // 8
-
-    def applies(self) -> bool:
-        return self.isa.has("neon") and super().applies()
-
-    @cached_property
-    def inner_loop(self) -> InnerLoop:
-        return replace(self.loop_of(3.1), spare_registers=self.isa.registers // 3 - 1)
-
-    def count(self, tile: Tile, read: Reader) -> Cells:
-        name = (
-            "aarch64.neon.uaddlp" if self.isa.architecture.name == "aarch64" else "arm.neon.vpaddlu"
-        )
-
-        def widen(counts: Expr) -> Expr:
-            return intrinsic(name, "uint32x4", intrinsic(name, "uint16x8", counts))
-
-        totals = self.zeros(tile, "uint32", self.width)
-        with self.chunks(tile, read, self.MOST_SLICES) as run:
-            narrow = self.zeros(tile, "uint8", 4 * self.width)
-            with tile.k.loop(*run) as position:
-                for cell, difference in self.differences(tile, read, position):
-                    narrow[cell].value += popcount(reinterpret(difference, "uint8"))
-            for cell, total in totals.items():
-                total.value += by_register(self.width // self.isa.lanes, widen, narrow[cell].value)
         return {cell: total.value for cell, total in totals.items()}

@@ -99,7 +99,10 @@ class ProductKernel(Microkernel):
             multiplies=parts * instruction.multiplies,
             others=parts * instruction.others,
             latency=parts * instruction.latency,
+            pixel_others=0 if self.isa.is_x86 else parts * instruction.pixel_others,
+            pixels_together=instruction.pixels_together,
             weight_loads=parts,
+            pixel_registers=instruction.pixel_registers,
             registers_per_block=instruction.registers,
             spare_registers=instruction.spare_registers,
         )

@@ -91,7 +91,7 @@ class Sparse(Direct):
     def each_slice(self, tile: Tile, sums: Sums) -> Iterator[tuple[list[Memory], list[Memory]]]:
         k, window, block = tile.k, self.conv.window, tile.first_block
         numbers = self._list(k, block)
-        with k.loop(k.let(numbers.load(0))) as entry:
+        with sums.run(), k.loop(k.let(numbers.load(0))) as entry:
             number = k.let(numbers.load(entry + 1))
             tap, part = divide(number, self.filters.slices) if window.taps > 1 else (0, number)
             row, column = divide(tap, window.size[1])

@@ -68,7 +68,8 @@ class Sums:
         """For an instruction with narrow sums: starts them at zero, and widens them at the end."""
         dtype = self._instruction.narrow_dtype
         if not dtype:
-            yield
+            with self._instruction.summing(self._k, self.cells):
+                yield
             return
         zero = splat(0, self._instruction.width * 4 // np.dtype(dtype).itemsize, dtype)
         self.cells = [[self._k.variable(zero) for _ in totals] for totals in self._totals]
@@ -83,7 +84,7 @@ class Sums:
     ) -> Iterator[tuple[Expr, Expr, Expr]]:
         """Three nested loops, cut into runs of at most `run` slices; yields their indices."""
         length = slices if run >= slices else gcd(run, slices)
-        spans = [outer, inner, Span.whole(slices // length), Span.whole(length)]
+        spans = [outer, inner, Span.whole(slices // length), self._innermost(length)]
         first_in_run = next(n for n in range(4) if prod(s.most for s in spans[n:]) <= run)
         with ExitStack() as stack:
             indices = []
@@ -94,3 +95,9 @@ class Sums:
                 count = self._k.hidden(span.length) if number < 3 else span.length
                 indices.append(stack.enter_context(self._k.loop(count, span.first)))
             yield indices[0], indices[1], indices[2] * length + indices[3]
+
+    def _innermost(self, length: int) -> Span:
+        if self._instruction.may_unroll or length == 1:
+            return Span.whole(length)
+        # LLVM cannot see into a table, and leaves a loop of unknown length alone.
+        return Span(length, self._k.let(self._k.table(np.array([length], np.int32)).load(0)))

@@ -7,7 +7,7 @@ from typing import Any
 _KEY = re.compile(r"(\S+) (\w+)\*\d+ (\S+ \d+x(\d+)(?: stride \d+x(\d+))?.* to \S+) ?(\S*)")
 _POPCOUNTS = {
     "WordPopcount": "popcount-words",
-    "CarrySavePopcount": "popcount-carry-save",
+    "CarrySavePopcount": "popcount-pairs",
     "NibbleLookup": "popcount-nibbles",
     "BytePopcount": "popcount-bytes",
 }

@@ -65,6 +65,10 @@ class InstructionSet:
         return self.architecture.name == "x86_64"
 
     @property
+    def is_aarch64(self) -> bool:
+        return self.architecture.name == "aarch64"
+
+    @property
     def lanes(self) -> int:
         """How many 32-bit values a register holds."""
         return self.vector_bits // 32

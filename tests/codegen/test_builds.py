@@ -172,11 +172,11 @@ def test_weights_are_stored_at_their_real_width(method, bits):
 @pytest.mark.parametrize(
     ("method", "target", "expected"),
     [
-        ("xnor", "x86-avx512", "popcount-carry-save"),
+        ("xnor", "x86-avx512", "popcount-words"),
         ("xnor", "x86", "popcount-nibbles"),
         ("xnor", "armv7", "popcount-bytes"),
-        ("dorefa:w=1,a=2", "x86-avx512", "popcount-carry-save"),
-        ("dorefa:w=1,a=2", "arm-dotprod", "popcount-bytes"),
+        ("dorefa:w=1,a=2", "x86-avx512", "popcount-words"),
+        ("dorefa:w=1,a=2", "arm-dotprod", "popcount-pairs"),
         ("int8:w=4,a=4", "x86-avx512", "direct/vpdpbusd"),
         ("int8:w=4,a=4", "x86", "direct/pmaddubsw16"),
         ("int8", "x86-avx512", "direct/vpdpbusd"),

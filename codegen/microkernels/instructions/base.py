@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -26,6 +27,8 @@ from qcompile.ir import Array
 
 INSTRUCTIONS: dict[str, type[Instruction]] = {}
 """Every subclass that has a `name` adds itself."""
+TileSums = Sequence[Sequence[Variable]]
+"""By pixel, and then by block."""
 
 
 @dataclass(frozen=True)
@@ -50,15 +53,21 @@ class Instruction:
     inputs_per_lane: ClassVar[int] = 1
     parts_per_slice: ClassVar[int] = 1
     """How many times `add_slice` multiplies."""
+    pixels_together: ClassVar[int] = 1
+    """How many pixels one instruction serves. With several it has no `multiply_add`."""
+    may_unroll: ClassVar[bool] = True
+    """False if LLVM, given several slices at once, would load them all first and spill."""
     narrow_dtype: ClassVar[str | None] = None
     """If set, `multiply_add` sums into lanes of this type, which `widen` empties before they can
     overflow."""
 
     # For the cost model, of one `multiply_add` on one register.
-    multiplies: ClassVar[float] = 1
+    multiplies: float = 1
     others: ClassVar[float] = 0
+    pixel_others: ClassVar[float] = 1  # to broadcast a pixel's inputs, where loads cannot
     latency: ClassVar[int] = 4
     spare_registers: ClassVar[int] = 1
+    pixel_registers: ClassVar[int] = 1
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -90,21 +99,25 @@ class Instruction:
         return np.moveaxis(split, -3, -2).reshape(*outer, lanes * per_lane, -1)
 
     def add_slice(
-        self,
-        k: Builder,
-        sums: Sequence[Sequence[Variable]],
-        inputs: Sequence[Memory],
-        weights: Sequence[Memory],
+        self, k: Builder, sums: TileSums, inputs: Sequence[Memory], weights: Sequence[Memory]
     ) -> None:
         """Add each pixel's slice of `inputs` times each block's `weights` to its `sums`."""
-        size = self.width * self.inputs_per_lane
         for part in range(self.parts_per_slice):
-            vectors = [k.let(block.load(part * size, size)) for block in weights]
+            vectors = [self.load_weights(k, block, part) for block in weights]
             for totals, pixel in zip(sums, inputs, strict=True):
                 x = pixel.load(part * self.inputs_per_lane, self.inputs_per_lane)
                 x = k.let(self.broadcast(x))
                 for total, w in zip(totals, vectors, strict=True):
                     total.value = self.multiply_add(total.value, x, w)
+
+    @contextmanager
+    def summing(self, k: Builder, sums: TileSums) -> Iterator[None]:
+        """Encloses the calls of `add_slice`, which may keep the lanes in an order of its own."""
+        yield
+
+    def load_weights(self, k: Builder, block: Memory, part: int) -> Expr:
+        size = self.width * self.inputs_per_lane
+        return k.let(block.load(part * size, size))
 
     def broadcast(self, x: Expr) -> Expr:
         """One lane's inputs, in every lane."""

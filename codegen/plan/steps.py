@@ -103,4 +103,5 @@ class Step:
     def rows_made(self, producer: Step) -> Array:
         """For each band, how far `producer` has written once it has made whole bands for it."""
         stops, height = self.input_rows()[1], producer.head.type.shape[0]
-        return np.maximum(stops, np.minimum(stops + -stops % producer.band_height, height))
+        asked = np.maximum(stops, 1)  # a band that reads only padding still has the first made
+        return np.maximum(stops, np.minimum(asked + -asked % producer.band_height, height))

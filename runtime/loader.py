@@ -95,6 +95,16 @@ def check_inputs(inputs: tuple[Any, ...], shapes: list[tuple[int, ...]]) -> list
     return arrays
 
 
+class _Photo(ctypes.Structure):
+    _fields_ = (
+        ("pixels", ctypes.c_void_p),
+        ("width", ctypes.c_int),
+        ("height", ctypes.c_int),
+        ("pixel_bytes", ctypes.c_int),
+        ("row_bytes", ctypes.c_size_t),
+    )
+
+
 class Module:
     """A loaded model: NumPy in and out, in PyTorch's axis order, at any batch size."""
 
@@ -112,8 +122,8 @@ class Module:
         get_model.restype = ctypes.c_void_p
         library.qc_last_error.restype = ctypes.c_char_p
         self._instance = ctypes.c_void_p()
-        model = ctypes.c_void_p(get_model())
-        self._check(library.qc_create(model, int(threads), ctypes.byref(self._instance)))
+        self._model = ctypes.c_void_p(get_model())
+        self._check(library.qc_create(self._model, int(threads), ctypes.byref(self._instance)))
         # Not at exit, when a daemon thread may still be inside the module.
         weakref.finalize(self, _release, library, self._instance).atexit = False
         self._inputs = (ctypes.c_void_p * len(self.input_shapes))()
@@ -127,18 +137,39 @@ class Module:
 
     def run_pixels(self, images: Any) -> Any:
         """The same from uint8 images [N, height, width, channels], normalised as in training."""
-        if not self.manifest["takes_pixels"]:
-            raise ModuleError(
-                "this model's input is not one image with known preprocessing; "
-                "if it is an image, build it again with --mean and --std, or mean= and std="
-            )
-        array, (channels, height, width) = np.ascontiguousarray(images), self.input_shapes[0]
+        array, (channels, height, width) = np.ascontiguousarray(images), self._image_shape()
         if array.dtype != np.uint8 or array.shape[1:] != (height, width, channels):
             raise ModuleError(
                 f"expected uint8 images of shape (N, {height}, {width}, {channels}), "
                 f"got {array.dtype} of {array.shape}"
             )
         return self._run([array], as_pixels=True)
+
+    def fit_photo(self, photo: Any) -> Any:
+        """A uint8 photo [height, width, channels] of any size, resized and cropped as the model was
+        evaluated. `run_pixels` takes a batch of these."""
+        array, (channels, height, width) = np.ascontiguousarray(photo), self._image_shape()
+        if array.dtype != np.uint8 or array.shape[2:] != (channels,):
+            raise ModuleError(
+                f"expected a uint8 photo of shape (height, width, {channels}), "
+                f"got {array.dtype} of {array.shape}"
+            )
+        if not hasattr(self._library, "qc_fit_photo"):
+            raise ModuleError("this build is older than fit_photo; build it again")
+        rows, columns, _ = array.shape
+        source = _Photo(array.ctypes.data, columns, rows, channels, columns * channels)
+        fitted = np.empty((height, width, channels), np.uint8)
+        result = ctypes.c_void_p(_address(fitted))
+        self._check(self._library.qc_fit_photo(self._model, ctypes.byref(source), result, None))
+        return fitted
+
+    def _image_shape(self) -> tuple[int, ...]:
+        if not self.manifest["takes_pixels"]:
+            raise ModuleError(
+                "this model's input is not one image with known preprocessing; "
+                "if it is an image, build it again with --mean and --std, or mean= and std="
+            )
+        return self.input_shapes[0]
 
     def _run(self, arrays: list[Any], as_pixels: bool) -> Any:
         batch = len(arrays[0])

@@ -190,6 +190,8 @@ class Driver:
             outputs="outputs",
             steps="steps",
             pixel_step=f"&steps[{len(program.calls)}]" if program.pixel_call else "NULL",
+            fit=f"QC_{program.interface.fit.upper()}",
+            centre=float(program.interface.centre).hex(),
             setups="setups",
             samples_at_once=program.samples_at_once,
             scratch_bytes=program.scratch_bytes,

@@ -37,7 +37,8 @@ def with_metadata(
 def interface_of(graph: ir.Graph) -> Interface:
     """What the build's C API will know."""
     model = ModelInfo.of(graph)
-    return task_of(model).c_interface(Interface(_pixel_values(graph), model.classes))
+    centre = (Preprocess.stored_in(graph.metadata) or Preprocess()).centre
+    return task_of(model).c_interface(Interface(_pixel_values(graph), model.classes, centre=centre))
 
 
 def _pixel_values(graph: ir.Graph) -> ir.Array | None:

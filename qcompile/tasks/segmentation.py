@@ -4,12 +4,14 @@ The scores cover the whole image, at the input's resolution or a coarser one.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from qcompile.codegen.interface import Interface
 from qcompile.data import Data, Preprocess
 from qcompile.data.base import IGNORED
 from qcompile.data.images import Size, check_takes_images, open_image, to_pixels, upright_size
@@ -90,6 +92,9 @@ class Segmentation(Task):
             "miou": float((found[occurs] / union[occurs]).mean()),
             "pixel_accuracy": float(found.sum() / true.sum()),
         }
+
+    def c_interface(self, common: Interface) -> Interface:
+        return replace(common, fit="stretch")
 
     def read_photo(self, path: Path, preprocess: Preprocess) -> Array:
         check_takes_images(self.model.input_shapes[0], path)

@@ -65,6 +65,24 @@ QC_API qc_status qc_run(qc_instance *instance, const float *const *inputs, float
 QC_API qc_status qc_run_pixels(qc_instance *instance, const uint8_t *pixels, float *const *outputs,
                                size_t batch);
 
+/* An upright photo of any size. A pixel starts with the model's channels: grey, or red, green and
+   blue. Further bytes, such as alpha, are ignored. */
+typedef struct {
+  const uint8_t *pixels;
+  int width, height, pixel_bytes;
+  size_t row_bytes;
+} qc_photo;
+
+/* The point (x, y) of the model's input is (left + x * x_step, top + y * y_step) in the photo. */
+typedef struct {
+  float left, top, x_step, y_step;
+} qc_placement;
+
+/* Resizes and crops a photo as the model was evaluated, into the `pixels` that qc_run_pixels takes.
+   `placement` may be NULL. It allocates nothing, and takes 40 KB of stack. */
+QC_API qc_status qc_fit_photo(const qc_model *model, const qc_photo *photo, uint8_t *pixels,
+                              qc_placement *placement);
+
 /* An object that a detector found. Its corners are in the pixels of the model's input. */
 typedef struct {
   float left, top, right, bottom;

@@ -13,4 +13,9 @@ qc_status qc_fail(qc_status status, const char *format, ...) {
   return status;
 }
 
+qc_status qc_fail_for_pixels(void) {
+  return qc_fail(QC_BAD_ARGUMENT, "this model's input is not one image with known preprocessing; "
+                                  "if it is an image, build it again with --mean and --std");
+}
+
 const char *qc_last_error(void) { return last_error; }

@@ -6,4 +6,7 @@
 /* Sets this thread's last error, and returns `status`. */
 __attribute__((format(printf, 2, 3))) qc_status qc_fail(qc_status status, const char *format, ...);
 
+/* The failure for a model that cannot take pixels. */
+qc_status qc_fail_for_pixels(void);
+
 #endif

@@ -76,9 +76,7 @@ static qc_status run_batch(qc_instance *instance, const float *const *floats, co
   if (!instance || !(floats || pixels) || !outputs)
     return qc_fail(QC_BAD_ARGUMENT, "qc_run was given a null pointer");
   const qc_model *model = instance->model;
-  if (pixels && !model->pixel_step)
-    return qc_fail(QC_BAD_ARGUMENT, "this model's input is not one image with known preprocessing; "
-                   "if it is an image, build it again with --mean and --std");
+  if (pixels && !model->pixel_step) return qc_fail_for_pixels();
   for (int i = 0; floats && i < model->input_count; i++)
     if (!floats[i]) return qc_fail(QC_BAD_ARGUMENT, "input %d is null", i);
   for (int i = 0; i < model->output_count; i++)

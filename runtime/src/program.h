@@ -65,6 +65,9 @@ typedef struct {
   const float *sizes; /* each anchor's width and height */
 } qc_level;
 
+/* How a photo is brought to the input's size: its middle, all of it, or all of it in a frame. */
+typedef enum { QC_CROP, QC_STRETCH, QC_LETTERBOX } qc_fit;
+
 /* Two static libraries in one program share the first one's runtime, so this rises with every
    change to these structures. */
 #define QC_PROGRAM_VERSION 2
@@ -77,6 +80,8 @@ struct qc_model {
   const qc_tensor *inputs, *outputs;
   const qc_step *steps;
   const qc_step *pixel_step; /* the first step for qc_run_pixels, or NULL */
+  qc_fit fit;
+  double centre; /* the share of the largest middle that a crop keeps */
   const qc_setup *setups;
   int samples_at_once; /* each has an arena of its own */
   size_t arena_bytes, scratch_bytes, made_weight_bytes;

@@ -65,7 +65,7 @@ class Detection(Task):
 
     def c_interface(self, common: Interface) -> Interface:
         levels = map(PyramidLevel, self.detector.strides, map(np.array, self.detector.sizes))
-        return replace(common, pyramid=tuple(levels))
+        return replace(common, fit="letterbox", pyramid=tuple(levels))
 
     def read_photo(self, path: Path, preprocess: Preprocess) -> Array:
         with open_image(path, preprocess.white_level) as image:

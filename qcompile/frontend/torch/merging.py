@@ -12,7 +12,7 @@ from qcompile.frontend.torch import helpers
 from qcompile.frontend.torch.constants import Constants
 from qcompile.frontend.torch.nested import leaves, map_leaves, with_leaves
 from qcompile.frontend.torch.network import joined
-from qcompile.frontend.torch.recorder import Obstacle, Recording
+from qcompile.frontend.torch.recording import Obstacle, Recording
 
 _VARIES = "what it does depends on the batch size, or on values that leave PyTorch"
 

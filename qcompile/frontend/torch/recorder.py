@@ -1,12 +1,11 @@
 """Records one run of a model, in one mode and at one batch size, as an fx graph."""
 
 import operator
-import random
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,37 +22,13 @@ from qcompile.frontend.torch.network import (
     freezes_itself,
     has_hooks,
     is_standard,
-    joined,
 )
+from qcompile.frontend.torch.recording import Obstacle, Recording
+from qcompile.frontend.torch.state import attributes_of, python_random_state, state_names
 from qcompile.frontend.torch.watcher import VALUE_DEPENDENT, VALUE_READS, Call, Watcher
 from qcompile.frontend.torch.writes import Writes
 
 _SIZE_READS = {"shape", "size", "len", "numel", "nelement"}
-
-
-class Obstacle(NamedTuple):
-    """Why a module's code cannot be a graph."""
-
-    reason: str
-    source: str = ""
-
-
-@dataclass
-class Recording:
-    """Each node's `meta` holds its `path`, `source` and `callers`, and as they apply:
-
-    - `shape`: one sample's, for a tensor that depends on the input;
-    - `batch_first`: whether that tensor's first axis is the batch;
-    - `has_effect`: it does more than return a result, so it is never dead code;
-    - `layers`, `nonnegative`: for Python code that runs as it is, the paths of the weighted layers
-      inside it, and whether its result had no negative value.
-    """
-
-    graph: fx.Graph = field(default_factory=fx.Graph)
-    obstacles: dict[str, Obstacle] = field(default_factory=dict)  # by module path
-    entered: set[str] = field(default_factory=set)  # the paths of the modules that ran
-    assigners: set[str] = field(default_factory=set)  # and of those that set their attributes
-    may_depend_on_batch: bool = False
 
 
 @dataclass
@@ -76,12 +51,12 @@ class Recorder(Watcher):
         self.recording, self.writes = Recording(), Writes()
         self.graph = self.recording.graph
         self.tracked = WeakIdKeyDictionary()
-        self.state_names = _state_names(model)
+        self.state_names = state_names(model)
         self.inner_layers: dict[str, None] = {}
-        self.random_state = _python_random_state()
+        self.random_state = python_random_state()
 
     def record(self, inputs: Sequence[Tensor]) -> Recording:
-        before = {module: _attributes(module) for module in self.paths}
+        before = {module: attributes_of(module) for module in self.paths}
         self.batch = len(inputs[0])
         for number, x in enumerate(inputs):
             name = "x" if len(inputs) == 1 else f"x{number}"
@@ -176,7 +151,7 @@ class Recorder(Watcher):
             node = self._record("call_function", caller, call, self._argument(callee))
         self.inner_layers = {}
         result, written = call.run_and_list_writes()
-        self.random_state = _python_random_state()
+        self.random_state = python_random_state()
         if result is None and caller is operator.call:
             node.target = helpers.notify
         # A module that freezes itself answers for the layers inside it.
@@ -283,7 +258,7 @@ class Recorder(Watcher):
         """Repeat `self.name = tensor`. A graph can keep no other Python state."""
         for module, path in self.paths.items():
             old, self.callers = before[module], [path]
-            for name, value in _attributes(module).items():
+            for name, value in attributes_of(module).items():
                 if value is old.get(name) or (name == "weight" and name in vars(module)):
                     continue  # pruning's hook assigns the weights afresh in each call
                 self.recording.assigners.add(path)
@@ -297,33 +272,13 @@ class Recorder(Watcher):
         self.callers = [""]
 
     def _check_python_random_numbers(self, path: str) -> None:
-        if not self.paused and (state := _python_random_state()) != self.random_state:
+        if not self.paused and (state := python_random_state()) != self.random_state:
             self.random_state = state
             obstacle = Obstacle("it draws random numbers from Python or NumPy")
             self.recording.obstacles.setdefault(path, obstacle)
 
     def _report(self, reason: str, source: str = "") -> None:
         self.recording.obstacles.setdefault(self.path, Obstacle(reason, source))
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    """With its buffers, and with what is set on its parameters, such as `weight.original`."""
-    on_parameters = {
-        f"{name}.{key}": value
-        for name, parameter in module.named_parameters(recurse=False)
-        for key, value in vars(parameter).items()
-    }
-    return vars(module) | module._buffers | on_parameters
-
-
-def _state_names(model: nn.Module) -> dict[int, str]:
-    """The path of each parameter, buffer and tensor attribute, by the tensor's `id`."""
-    names: dict[int, str] = {}
-    for path, module in model.named_modules():
-        for name, value in (module._parameters | module._buffers | vars(module)).items():
-            if isinstance(value, Tensor):
-                names.setdefault(id(value), joined(path, name))
-    return names
 
 
 def _is_nonnegative(result: Any) -> bool:
@@ -334,11 +289,6 @@ def _is_nonnegative(result: Any) -> bool:
 def _put_back(hooks: dict[int, Any], key: int, hook: Any) -> None:
     if key in hooks:
         hooks[key] = hook
-
-
-def _python_random_state() -> object:
-    numpy: Any = np.random.get_state()
-    return random.getstate(), numpy[1][0], numpy[2]
 
 
 def _cuts_the_batch(call: Call) -> bool:

@@ -1,4 +1,4 @@
-"""Copying a model, and running one without leaving a mark on it."""
+"""The state of a model: listing it, copying it, and running the model without changing it."""
 
 import copy
 import random
@@ -119,3 +119,29 @@ def same_random_numbers(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """Its attributes and buffers, and what is set on its parameters, such as `weight.original`."""
+    on_parameters = {
+        f"{name}.{key}": value
+        for name, parameter in module.named_parameters(recurse=False)
+        for key, value in vars(parameter).items()
+    }
+    return vars(module) | module._buffers | on_parameters
+
+
+def state_names(model: nn.Module) -> dict[int, str]:
+    """The path of each parameter, buffer and tensor attribute, by the tensor's `id`."""
+    names: dict[int, str] = {}
+    for path, module in model.named_modules():
+        for name, value in (module._parameters | module._buffers | vars(module)).items():
+            if isinstance(value, Tensor):
+                names.setdefault(id(value), f"{path}.{name}".lstrip("."))
+    return names
+
+
+def python_random_state() -> object:
+    """Something that changes whenever Python or NumPy draws a random number."""
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1][0], numpy[2]

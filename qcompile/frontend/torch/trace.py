@@ -30,7 +30,8 @@ from qcompile.frontend.torch.network import (
 )
 from qcompile.frontend.torch.precision import full_precision
 from qcompile.frontend.torch.probes import noise
-from qcompile.frontend.torch.recorder import Obstacle, Recorder, Recording
+from qcompile.frontend.torch.recorder import Recorder
+from qcompile.frontend.torch.recording import Obstacle, Recording
 from qcompile.frontend.torch.state import copy_model, preserved, same_random_numbers
 from qcompile.frontend.torch.stored_order import parameter_order
 from qcompile.frontend.torch.trace_check import Difference, TraceCheck

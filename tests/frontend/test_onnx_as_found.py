@@ -61,6 +61,18 @@ def test_any_tensor_can_be_an_output():
     assert "did you mean 'rectified'" in refusal(path, outputs=["rectify"])
 
 
+def test_a_named_output_gets_back_the_batch_that_a_file_dropped():
+    body = """
+        t = Transpose <perm = [0, 2, 3, 1]> (x)  boxes = Reshape(t, rows)  s = Sigmoid(boxes)
+        moved = Add(boxes, anchors)  y = Concat <axis = 0> (s, moved)
+    """
+    path = onnx_file("float[1, 4, 3, 5] x", body, rows=[-1, 2], anchors=floats(30, 1))
+    assert "to get it with a batch axis in front, name it with --output" in refusal(path)
+    x = floats(3, 4, 3, 5)
+    expected = np.stack([runtime_results(path, sample)[0] for sample in x[:, None]])
+    assert_agree(qcompile.import_onnx(path, outputs=["y"])(x), expected)
+
+
 def test_the_commands_take_a_shape_and_outputs(cli):
     path = onnx_file("float[N, 3, H, W] x", "c = Conv(x, w)  y = Sin(c)", w=floats(2, 3, 1, 1))
     options = "--input-shape", "3x4x5", "--output", "c"

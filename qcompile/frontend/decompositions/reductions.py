@@ -87,12 +87,12 @@ def group_norm(x: Node, groups: int, epsilon: float) -> Node:
     """Standardizes each group of consecutive channels over all its pixels."""
     size, spare = divmod(x.type.channels, groups)
     require(not spare, f"{x.type.channels} channels do not divide into {groups} groups")
+    if 1 in (groups, size):
+        return standardize(x, PIXELS if size == 1 else (*PIXELS, CHANNELS), epsilon)
 
     def group_mean(values: Node) -> Node:
         """Each group's mean, repeated for each of its channels."""
         by_channel = mean(values, PIXELS)
-        if size == 1:
-            return by_channel
         group_a_column = ops.Rearrange((), ((groups, (0, 0, size)),), ((size, (0, 0, 1)),))
         repeated = ops.Rearrange((), (), ((groups, (0, 1, 0)), (size, (0, 0, 0))))
         return repeated(mean(group_a_column(by_channel), [CHANNELS]))

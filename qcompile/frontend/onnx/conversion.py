@@ -21,9 +21,11 @@ from qcompile.frontend.onnx.tensors import (
     ShapeMismatch,
     View,
     constant,
+    lacks_batch,
     real,
     varies,
     whole_shape,
+    with_batch,
 )
 from qcompile.frontend.torch.value import Value, supported
 
@@ -51,10 +53,14 @@ class Conversion:
         # The tensors that a problem has left unknown, and whether each depends on the input.
         self.unknown: dict[str, bool] = {}
 
-    def graph(self, output_names: list[str]) -> ir.Graph:
+    def graph(self, chosen: list[str]) -> ir.Graph:
+        """With the `chosen` tensors as its outputs, or if there are none with the model's own."""
+        output_names = chosen or [x.name for x in self.model.graph.output]
         inputs = list(map(self._add_input, fed_inputs(self.model.graph)))
         self._convert_graph(self.model.graph, output_names)
-        outputs = [self._output(name) for name in output_names if name not in self.unknown]
+        outputs = [
+            self._output(name, bool(chosen)) for name in output_names if name not in self.unknown
+        ]
         if self.problems:
             lines = "".join(f"\n  {line}" for line, _ in self.problems)
             refusal = Refusal(f"these nodes are not supported:{lines}")
@@ -69,15 +75,17 @@ class Conversion:
         self.dtypes[info.name] = dtypes.dtype_of(info.type.tensor_type.elem_type)
         return value.node
 
-    def _output(self, name: str) -> Value | None:
+    def _output(self, name: str, is_chosen: bool) -> Value | None:
         try:
             x = self._tensor(name)
             supported(varies(x), "an output that does not depend on the input")
+            if lacks_batch(x) and is_chosen:
+                x = with_batch(x, len(whole_shape(x, 1)))
             if isinstance(x, View) and not x.keeps_batch:
-                raise QCompileError(
-                    "moving or mixing the batch is not supported; --output can name an earlier "
-                    "tensor, whose first axis is the batch"
-                )
+                remedy = "to get it with a batch axis in front, name it with --output"
+                if not lacks_batch(x):
+                    remedy = "--output can name an earlier tensor, whose first axis is the batch"
+                raise QCompileError(f"moving or mixing the batch is not supported; {remedy}")
             return real(x)
         except QCompileError as error:
             writers = (

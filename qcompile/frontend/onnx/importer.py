@@ -36,7 +36,7 @@ def import_onnx(
         if outputs:  # classes and the like describe the file's own outputs
             metadata = {key: value for key, value in metadata.items() if key == "preprocess"}
         model = modernized(model)
-        graph = _convert(model, _output_names(model.graph, outputs))
+        graph = _convert(model, _chosen_tensors(model.graph, outputs))
         ir.verify(graph)
     except Exception as error:  # a damaged file can break any assumption
         raise QCompileError(f"cannot import {path}: {error}") from error
@@ -51,10 +51,8 @@ def _metadata(model: onnx.ModelProto) -> dict[str, Any]:
         raise QCompileError(f"its metadata under {METADATA_KEY!r} is not a JSON object") from None
 
 
-def _output_names(graph: onnx.GraphProto, chosen: Sequence[str] | None) -> list[str]:
-    if not chosen:
-        return [x.name for x in graph.output]
-    names = [chosen] if isinstance(chosen, str) else list(chosen)
+def _chosen_tensors(graph: onnx.GraphProto, chosen: Sequence[str] | None) -> list[str]:
+    names = [chosen] if isinstance(chosen, str) else list(chosen or ())
     known = {name for node in graph.node for name in node.output if name}
     known.update(x.name for x in fed_inputs(graph))
     for name in names:

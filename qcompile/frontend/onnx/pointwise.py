@@ -14,12 +14,15 @@ from qcompile.frontend.onnx.tensors import (
     View,
     as_view,
     constant,
+    lacks_batch,
     numbered,
     real,
     rearranged,
     varies,
     viewed,
     whole_shape,
+    with_batch,
+    without_batch,
 )
 from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir import Array, Node, ops
@@ -41,8 +44,14 @@ def pointwise(converter: Callable[..., Operand]) -> Callable[..., Operand]:
         is_slice = widest.numbers.size < prod(widest.source_shape)
         sources = [None if x is None else _beneath(widest, x) for x in inputs]
         if (is_slice and widest.keeps_batch) or any(x is NotImplemented for x in sources):
-            return converter(call, *(_settled_if_possible(x) for x in inputs))
+            return on_settled(call, *inputs)
         return viewed(converter(call, *sources), widest.numbers, call.batch)
+
+    def on_settled(call: Call, *inputs: Any) -> Operand:
+        if not any(map(lacks_batch, inputs)):
+            return converter(call, *map(_settled_if_possible, inputs))
+        rank = max(len(whole_shape(x, 1)) for x in inputs if x is not None)
+        return without_batch(on_settled(call, *(with_batch(x, rank) for x in inputs)))
 
     return beneath_views
 

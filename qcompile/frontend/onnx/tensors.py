@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -169,3 +170,21 @@ def rearranged(x: Operand, batch: int, move: Callable[[Array], Array]) -> Operan
     """Apply a NumPy function that only picks and reorders elements."""
     view = as_view(x, batch)
     return viewed(view.source, move(view.numbers), batch)
+
+
+def lacks_batch(x: object) -> bool:
+    """True for a tensor whose batch of one has been reshaped away, as in a list of boxes."""
+    return isinstance(x, View) and x.batch == 1 and not x.keeps_batch
+
+
+def with_batch(x: Any, rank: int) -> Any:
+    """A tensor of a batch of one, with axes in front so that one sample has `rank` axes."""
+    if x is None:
+        return None
+    shape = whole_shape(x, 1)
+    shape = (1,) * (1 + rank - len(shape)) + shape
+    return rearranged(x, 1, lambda n: n.reshape(shape)) if varies(x) else constant(x).reshape(shape)
+
+
+def without_batch(x: Operand) -> Operand:
+    return rearranged(x, 1, lambda numbers: numbers[0])

@@ -1,5 +1,6 @@
 """Ops that pick, reorder, join and pad."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -15,12 +16,15 @@ from qcompile.frontend.onnx.tensors import (
     ShapeMismatch,
     as_view,
     constant,
+    lacks_batch,
     moved,
     real,
     rearranged,
     varies,
     viewed,
     whole_shape,
+    with_batch,
+    without_batch,
 )
 from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir import Array, ops
@@ -87,8 +91,15 @@ def check_growth(call: Call, inputs: list[Any]) -> None:
 
 @converts("Concat")
 def concat(call: Call, *parts: Operand) -> Operand:
+    rank = len(whole_shape(parts[0], call.batch))
+    (axis,) = counted_from_start([call.get("axis")], rank)
+    if call.batch == 1 and (not axis or any(map(lacks_batch, parts))):
+        return without_batch(_joined(call, [with_batch(part, rank) for part in parts], axis + 1))
+    return _joined(call, parts, axis)
+
+
+def _joined(call: Call, parts: Sequence[Operand], axis: int) -> Operand:
     shapes = [whole_shape(part, call.batch) for part in parts]
-    (axis,) = counted_from_start([call.get("axis")], len(shapes[0]))
     parts = tuple(part for part, shape in zip(parts, shapes, strict=True) if shape[axis])
     if len(parts) == 1:
         return parts[0]

@@ -37,6 +37,11 @@ def for_onnx_runtime(model: onnx.ModelProto, shape: tuple[int, ...]) -> onnx.Mod
         node.input[:] = ["x" if name == image.name else name for name in node.input]
     del model.graph.input[:]
     model.graph.input.append(onnx.helper.make_tensor_value_info("x", 1, [1, *shape]))
+    added = {name for node in model.graph.node if node.op_type == "Add" for name in node.input}
+    for tensor in model.graph.initializer:
+        if tensor.name in added and tensor.dims[:-1] == [1]:
+            del tensor.dims[0]  # its quantizer fails on a bias of two axes
+    del model.graph.value_info[:]
     model.ir_version = max(model.ir_version, 7)
     if opset_of(model) >= PER_CHANNEL_OPSET:
         return model
@@ -56,7 +61,7 @@ def largest_error(ours: Array | tuple[Array, ...], theirs: list[Array]) -> float
 def measure(file: Path, photos: list[Path], scratch: Path) -> dict[str, float]:
     model = onnx.load(file)
     shape = tuple(size or OPEN_SIDE for size in sizes_of(fed_inputs(model.graph)[0])[1:])
-    x = np.float32([read_image(photo, shape) for photo in photos]) / 255
+    x = np.float32([read_image(photo, shape) for photo in photos])
     graph = qcompile.import_onnx(file, shape)
     onnx.save(for_onnx_runtime(model, shape), peer := scratch / "peer.onnx")
     build = qcompile.build(graph, "host", scratch / "build")

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import qcompile
+from qcompile.ir import summarize
 from support import assert_agree, built, unsettle
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -69,6 +70,8 @@ def test_every_binary_layer_runs_on_popcounts(name):
     options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "N"}}}
     torch.onnx.export(model, (x[:1],), "model.onnx", dynamo=False, **options)
     x[0, :, 0, 0] = -model.shift.data.flatten()  # a sign's argument is exactly zero
-    build = built(qcompile.import_onnx("model.onnx"), x)
+    graph = qcompile.import_onnx("model.onnx")
+    assert [layer["weight_bits"] for layer in summarize(graph)["layers"]] == [1] * 3
+    build = built(graph, x)
     assert build.kernels == ["popcount"] * 3
     assert_agree(build.module(x.numpy()), model(x))

@@ -70,6 +70,16 @@ def test_a_clip_between_quantize_and_dequantize_narrows_the_layer():
     assert widths(assert_matches_runtime(path, floats(2, 8, 5, 5))) == [(3, 2)]
 
 
+def test_weights_that_finn_left_as_plain_floats_are_quantized():
+    steps = f"{QONNX}.MultiThreshold <out_scale = 2.0, out_bias = -1.0> (x, t)"
+    path = onnx_file(
+        "float[1, 40] x", f"s = {steps}  y = MatMul(s, w)", t=[[0.5]], w=np.sign(floats(40, 6))
+    )
+    graph, x = qcompile.import_onnx(path), floats(3, 40)
+    assert widths(graph) == [(1, 1)]
+    assert np.array_equal(graph(x), np.where(x >= 0.5, 1, -1) @ np.sign(floats(40, 6)))
+
+
 def test_a_quantized_input_goes_straight_to_its_layer():
     body = "y = ConvInteger <pads = [1, 1, 1, 1]> (x, w, z)"
     weights = (floats(4, 3, 3, 3) * 40 + 128).astype(np.uint8)

@@ -20,15 +20,10 @@ TRIAL_BATCHES = (2, 3)
 """A batch of one would hide an op that mixes samples, and any one size an op that uses the size."""
 
 
-def import_onnx(
+def read_onnx(
     path: str | Path, input_shape: InputShape | None = None, outputs: Sequence[str] | None = None
 ) -> ir.Graph:
-    """The graph in a float, QDQ or QONNX file. It runs at any batch size, whatever the file's.
-
-    `input_shape` fills in the sizes that the file leaves open: one sample's shape, such as
-    `(3, 320, 320)`, or a list with one for each input. `outputs` names tensors of the file to
-    compute in place of its own outputs.
-    """
+    """The file's nodes as IR ops. `qcompile.import_onnx` describes the arguments."""
     model = read_model(Path(path))
     try:
         fix_sample_shapes(model.graph, input_shape)

@@ -31,8 +31,6 @@ from qcompile.frontend.torch.geometry import per_axis
 from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir import Array, Codebook, Node, Window, ops
 
-LARGEST_PLAIN_INTEGER = 127
-
 Convolve = Callable[[Node, Array | Codebook], Node]
 
 
@@ -135,17 +133,8 @@ def _layer(x: Operand, filters: Stepped | Array, convolve: Convolve) -> Node:
     """Sums integers where it can, and applies the scales of the weights and the input after."""
     x = settled(x)
     coded = x.without_offset() if isinstance(x, Coded) else None
-    if coded and isinstance(filters, np.ndarray):
-        filters = _if_integers(filters)
     if not isinstance(filters, Stepped) or (filters.scale != filters.scale[:, :1, :1, :1]).any():
         return convolve(real(x).node, np.ascontiguousarray(constant(filters)))
     source = ops.Decode()(coded.codes.node) if coded else real(x).node
     sums = convolve(source, Codebook.of(filters.integers, filters.levels))
     return ops.Affine(filters.scale[:, 0, 0, 0] * (coded.scale if coded else 1))(sums)
-
-
-def _if_integers(filters: Array) -> Stepped | Array:
-    """FINN leaves quantized weights as plain constants."""
-    if (filters % 1).any() or np.abs(filters).max() > LARGEST_PLAIN_INTEGER or np.ptp(filters) == 0:
-        return filters
-    return Stepped(filters, np.ones_like(filters), np.unique(filters).astype(np.int32))

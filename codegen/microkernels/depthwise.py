@@ -19,7 +19,7 @@ from qcompile.codegen.storage.operands import Weights
 from qcompile.codegen.targets import InstructionSet
 from qcompile.codegen.tir import Builder, Expr, Memory, cast, like, reinterpret
 from qcompile.common.integers import ceil_div
-from qcompile.ir import Array, Window
+from qcompile.ir import Array, Node, Window, ops
 
 MOST_UNROLLED_ROWS = 5
 MOST_UNROLLED_PRODUCTS = 256
@@ -27,7 +27,7 @@ SLIDE_INSTRUCTIONS = 3  # to widen, shift and insert; one permutation of bytes i
 
 
 @dataclass(frozen=True, kw_only=True)
-class _SlidingLoop(InnerLoop):
+class SlidingLoop(InnerLoop):
     window: Window
     words_per_row: int
     slide_instructions: float
@@ -57,15 +57,18 @@ class _SlidingLoop(InnerLoop):
         return self.registers_per_block * cycles + TILE_CYCLES
 
 
+def is_depthwise(node: Node) -> bool:
+    assert isinstance(node.op, ops.Convolution)
+    return 1 < node.op.groups == node.type.channels == node.input.type.channels
+
+
 class Depthwise(ProductKernel):
     family = "depthwise"
     converts_inputs = True
 
     def applies(self) -> bool:
-        conv, channels = self.conv, self.node.type.channels
-        is_depthwise = 1 < conv.groups == channels == self.node.input.type.channels
         by_lane = self.instruction.parts_per_slice == self.instruction.pixels_together == 1
-        if not (is_depthwise and by_lane and self.is_exact()):
+        if not (is_depthwise(self.node) and by_lane and self.is_exact()):
             return False
         run = longest_run(self.instruction, self._words[:, :, None, :, None], self.stored_range)
         return run == self._words[0, ..., 0, 0].size
@@ -92,7 +95,7 @@ class Depthwise(ProductKernel):
         if self.instruction.inputs_per_lane == 1:
             slides = self.encoding.dtype != self.instruction.input_dtype
         fields = vars(self.loop_over(rows * words, rows * words))
-        return _SlidingLoop(
+        return SlidingLoop(
             **fields | {"most_blocks": 1, "spare_registers": self.isa.registers // 8 + 2},
             window=self.conv.window,
             words_per_row=words,

@@ -1,9 +1,11 @@
 """Times qcompile beside its peers at batch 1, after checking what each of them computes."""
 
 import argparse
+import hashlib
 import os
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -24,7 +26,7 @@ from qcompile.api.verification import verify
 from qcompile.codegen.peaks import measure_peaks
 from qcompile.codegen.targets import find_target
 
-HAS_AVX512 = find_target("host").has("avx512vpopcntdq")
+HAS_AVX512 = find_target("host").isa.has("avx512vpopcntdq")
 TARGETS = {"AVX-512": "host", "AVX2": "x86"} if HAS_AVX512 else {"AVX2": "x86"}
 PROFILE_SECONDS = 0.03
 
@@ -36,26 +38,39 @@ class Race:
     files: Files
     vectors: str  # a key of TARGETS
     precisions: Sequence[str]
-    scratch: Path
+    builds: Path
 
     def folder(self, precision: str) -> Path:
-        return self.scratch / self.vectors / self.files.case.name / precision
+        return self.builds / self.vectors / self.files.case.name / precision
 
     @property
     def peers(self) -> list[str]:
         """ONNX Runtime cannot be held to AVX2, so it sits out where the CPU has more."""
-        is_held = self.vectors == "AVX2" and find_target("host").vector_bits > 256
+        is_held = self.vectors == "AVX2" and find_target("host").isa.vector_bits > 256
         return [p for p in self.files.case.peers if not (is_held and p.startswith("onnxruntime"))]
 
 
+def source_digest() -> str:
+    """Of the compiler's and the runtime's source, so that no stale build is ever reused."""
+    digest = hashlib.sha256()
+    for folder, subfolders, names in os.walk(Path(qcompile.__file__).parent, followlinks=True):
+        subfolders.sort()
+        for name in sorted(name for name in names if name.endswith((".py", ".c", ".h"))):
+            digest.update(Path(folder, name).read_bytes())
+    return digest.hexdigest()[:16]
+
+
 def build_and_verify(race: Race, precision: str) -> float:
-    """Returns the seconds that building took."""
-    graph, start = race.files.graph(precision), time.perf_counter()
-    folder = qcompile.build(graph, TARGETS[race.vectors], race.folder(precision))
-    seconds = time.perf_counter() - start
-    if not verify(folder, race.files.samples[:1]).passed:
-        raise RuntimeError(f"{race.files.case.name}, {precision} disagrees with the interpreter")
-    return seconds
+    """Returns the seconds that building took. A build that has passed before is kept."""
+    passed = race.folder(precision).with_name(f"{precision}.seconds")
+    if not passed.exists():
+        graph, start = race.files.graph(precision), time.perf_counter()
+        folder = qcompile.build(graph, TARGETS[race.vectors], race.folder(precision))
+        seconds = time.perf_counter() - start
+        if not verify(folder, race.files.samples[:1]).passed:
+            raise RuntimeError(f"{folder} disagrees with the interpreter")
+        passed.write_text(str(seconds))
+    return float(passed.read_text())
 
 
 def checked_peer(files: Files, name: str, threads: int) -> Callable[[], object]:
@@ -78,15 +93,14 @@ def describe_build(folder: Path) -> dict[str, Any]:
     """Its size, and what the cost model expected of it on one thread."""
     runner = Runner(folder)
     manifest = runner.manifest
-    figures = {"weight_bytes": manifest["weight_bytes"]}
-    if "estimated_ms" not in manifest:
-        return figures
     step_ms = runner.time(PROFILE_SECONDS, profile=True)["step_ms"]
-    layers = [(layer["estimated_ms"], step_ms[layer["step"]]) for layer in manifest["layers"]]
-    layer_error = sum(abs(guess - ms) for guess, ms in layers) / sum(ms for _, ms in layers)
-    return figures | {
-        "estimated_ms": round(manifest["estimated_ms"], 5),
-        "layer_error": round(layer_error, 3),
+    estimates: Counter[int] = Counter()  # layers that are fused share a step
+    for layer in manifest["layers"]:
+        estimates[layer["step"]] += layer["estimated_ms"]
+    errors = sum(abs(estimate - step_ms[step]) for step, estimate in estimates.items())
+    return {
+        **{key: manifest[key] for key in ("weight_bytes", "ram_bytes", "estimated_ms")},
+        "layer_error": round(errors / sum(step_ms[step] for step in estimates), 3),
     }
 
 
@@ -100,6 +114,8 @@ def run_races(races: list[Race], options: argparse.Namespace) -> None:
     jobs = [(race, precision) for race in races for precision in race.precisions]
     with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
         seconds = list(pool.map(build_and_verify, *zip(*jobs, strict=True)))
+    if options.build_only:
+        return
     record = print if options.no_record else update_record
     for (race, precision), spent in zip(jobs, seconds, strict=True):
         figures = describe_build(race.folder(precision)) | {"build_seconds": round(spent, 1)}
@@ -129,13 +145,16 @@ def main() -> None:
     parser.add_argument("--no-record", action="store_true", help="only print the figures")
     parser.add_argument("--jobs", type=int, help="builds made at once; by default one a core")
     parser.add_argument("--larq", type=Path, metavar="PYTHON", help="of an environment with Larq")
+    parser.add_argument("--builds", type=Path, help="keeps builds until the compiler changes")
+    parser.add_argument("--build-only", action="store_true", help="fill --builds for a later run")
     add_cache_option(parser)
     options = parser.parse_args()
 
     cases = [CASES[name] for name in matching(CASES, options.cases)]
     with tempfile.TemporaryDirectory() as scratch:
+        builds = (options.builds or Path(scratch)) / source_digest()
         races = [
-            Race(Files(options.cache, case), vectors, precisions, Path(scratch))
+            Race(Files(options.cache, case), vectors, precisions, builds)
             for vectors in options.vectors
             for case in cases
             if (precisions := [p for p in case.precisions if p in options.precisions])

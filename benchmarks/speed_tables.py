@@ -112,6 +112,19 @@ def times() -> str:
     return "\n".join([*tables, markdown(["Least ms", *settings], rows)])
 
 
+def sizes() -> str:
+    builds = {row.split("/", 1)[1]: x for row, x in read_record("builds").items() if "AVX2" in row}
+    rows = (
+        [
+            name.replace("/", ": "),
+            *(f"{x[key] / 1e3:,.0f}" for key in ("weight_bytes", "ram_bytes")),
+        ]
+        for name, x in builds.items()
+        if name.partition("/")[0] in (RESNET, BIREAL, LENET)
+    )
+    return markdown(["KB, for AVX2", "stored weights", "RAM beside them"], rows)
+
+
 def peaks() -> str:
     kinds = ("float", "int8", "popcount")
     rows = (
@@ -189,6 +202,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "over-int8-peers": over_int8_peers,
     "duels": duels,
     "times": times,
+    "sizes": sizes,
     "peaks": peaks,
     "cost-model": cost_model,
     "arm": arm,

@@ -86,14 +86,11 @@ class _Copier:
     def is_regular(self) -> bool:
         return sum(repeat.period for repeat in self.repeats) <= MOST_WRITTEN_OUT
 
-    def copy_pixels(self, y: Expr, columns: range, source_row: Expr, source_left: int = 0) -> None:
-        """The result's `columns`, from consecutive pixels of the buffers."""
+    def copy_pixels(self, y: Expr, columns: range, source_row: Expr) -> None:
+        """The result's `columns`, from the first pixels of a row of the buffers."""
         for count, first in self.runs(len(columns)):
             places = [
-                [
-                    buffer.layout.offset(source_row, source_left + first + n)
-                    for buffer in self.buffers
-                ]
+                [buffer.layout.offset(source_row, first + n) for buffer in self.buffers]
                 for n in range(count)
             ]
             self.copy(y, columns.start + first, places)
@@ -127,7 +124,11 @@ class _Copier:
             finish(self.k, self.step, [Result(y, left + n, block, v) for n, v in enumerate(values)])
 
     def _each_block(self) -> Iterator[tuple[Expr, Array, Array, Expr, int]]:
-        """Inside loops over blocks: a block, what its lanes read, their shift, and its largest."""
+        """Yields, inside loops that cover all blocks, each block that is written out.
+
+        With its number come its lanes' parts and offsets, how far this turn of the loop shifts
+        those offsets, and the most that any turn does.
+        """
         parts, offsets = self._by_block
         for repeat in self.repeats:
             largest_shift = max(0, repeat.shift * (repeat.turns - 1))
@@ -137,6 +138,7 @@ class _Copier:
                     yield block, parts[n], offsets[n], turn * repeat.shift, largest_shift
 
     def _assemble(self, memories: list[Memory], parts: Array, offsets: Array, shift: int) -> Expr:
+        """One block's vector. `shift` is the furthest that a loop moves `memories`."""
         vectors: list[Expr] = []
         lanes, dtype = np.zeros(len(parts), int), self.buffers[0].layout.encoding.dtype
         for part in np.unique(parts).tolist():
@@ -186,13 +188,11 @@ def constant(k: Builder, step: Step, op: ops.Constant, y: Expr) -> None:
 @row_kernel(ops.Take)
 def take(k: Builder, step: Step, op: ops.Take, y: Expr) -> None:
     source = step.reads[step.head.input]
-    copier = _Copier.of_pixel(k, step, source, op.channels)
+    copier, layout = _Copier.of_pixel(k, step, source, op.channels), source.layout
     if copier.is_regular:
-        copier.copy_pixels(y, range(source.layout.width), y)
+        copier.copy_pixels(y, range(layout.width), y)
     else:
-        _lane_by_lane(
-            k, step, y, lambda x, c: source.layout.offset(y, x) + k.look_up(op.channels, c)
-        )
+        _lane_by_lane(k, step, y, lambda x, c: layout.offset(y, x) + k.look_up(op.channels, c))
 
 
 @row_kernel(ops.Concat)

@@ -2,12 +2,7 @@
 
 from qcompile.codegen.kernels.shuffles import power_of_two_within, transposed
 from qcompile.codegen.plan.steps import Step
-from qcompile.codegen.tir import (
-    Builder,
-    divide,
-    interleave,
-    tile_start,
-)
+from qcompile.codegen.tir import Builder, divide, interleave, tile_start
 from qcompile.common.integers import ceil_div
 
 MOST_INTERLEAVED = 4  # pixels of an output, up to which all are written together
@@ -35,10 +30,8 @@ def export(k: Builder, step: Step) -> None:
     runs = ceil_div(width, length)
     with k.tasks(height * runs) as task, k.loop(ceil_div(channels, depth)) as block:
         y, run = divide(task, runs)
-        x, first = (
-            k.let(tile_start(run, length, width)),
-            tile_start(block, depth, max(channels, depth)),
-        )
+        x = k.let(tile_start(run, length, width))
+        first = tile_start(block, depth, max(channels, depth))
         tile = [k.let(source.load(layout.offset(y, x + n) + first, depth)) for n in range(length)]
         for n, plane in enumerate(transposed(k, tile)[:channels]):
             output.store((first + n) * pixels + y * width + x, plane)

@@ -58,7 +58,8 @@ CORES = {
     "A72": Core("arm", "cortex-a72", "cortex-a72", 0xD08, ""),
     # LLVM 19 schedules cortex-a76 as a Cortex-A57; Neoverse N1 is the A76's own pipeline.
     "A76": Core("arm-dotprod", "cortex-a76", "neoverse-n1", 0xD0B, ARMV8_2),
-    "N2": Core("arm-i8mm", "max,sve=off,sme=off", "neoverse-n2", 0xD49, f"{ARMV8_2} i8mm"),
+    # Its model of the N2 overcharges loads that advance a pointer, on which the peers rely.
+    "V1": Core("arm-i8mm", "max,sve=off,sme=off", "neoverse-v1", 0xD40, f"{ARMV8_2} i8mm"),
 }
 
 

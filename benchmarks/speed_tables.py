@@ -32,7 +32,7 @@ DUELS = [  # the case, our precision, and what it is compared with
 INT8_CASES = [case for case in CASES.values() if set(INT8_PEERS) <= set(case.peers)]
 CNNS = [case for case in INT8_CASES if len(case.shape) == 3]
 GROUPS = {False: "", True: ", held out"}
-ARM_CORES = ("A53", "A72", "A76", "N2")
+ARM_CORES = ("A53", "A72", "A76", "V1")
 
 Minima = dict[str, dict[str, float]]  # by case, then by engine
 

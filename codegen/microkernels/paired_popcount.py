@@ -97,11 +97,6 @@ class _PairedWords:
                 into.store(self.window_count_at(plane, output), sum(taps[1:], taps[0]))
 
 
-def _address(k: Builder, index: Expr) -> Expr:
-    """In 64 bits, so that LLVM folds what is added to it into each load."""
-    return k.let(cast(splat(0, 1, "int32") + index, "int64"))
-
-
 class _CountsInBytes(Instruction):
     """Tells `Sums` how NEON holds its counts."""
 
@@ -132,7 +127,7 @@ class PairedPopcount(PopcountKernel):
         loop, pairs = self.loop_of(4 + is_select_slow), len(self.input_planes) * self.filters.slices
         return replace(
             loop,
-            input_loads=2,
+            input_loads=2 + is_select_slow,  # those cores are short of issue slots too
             weight_loads=2,
             finish_instructions=loop.finish_instructions + 2 * self.plane_pairs,
             stage_cycles=STAGE_CYCLES * self.node.input.type.pixels * pairs,
@@ -183,7 +178,7 @@ class PairedPopcount(PopcountKernel):
             planes = input_plane * len(self.weight_planes) + weight_plane
             self.prefetch_weights(tile, planes * self.positions + position)
             corner = stage.pair_at(input_plane, tile.left * window.stride[1], 0)
-            first = _address(k, corner + k.look_up(offsets, number))
+            first = k.let(corner + k.look_up(offsets, number))
             inputs = [
                 staged(tile.top + y, row).at(first + stage.pair_at(0, x * window.stride[1], 0))
                 for y, x in np.ndindex(tile.shape.rows, tile.shape.columns)
@@ -214,7 +209,7 @@ class PairedPopcount(PopcountKernel):
     ) -> None:
         k, copies = tile.k, self.input_stage.copies
         start = (tile.first_block * self.positions + position) * 2 * self.stored_planes + plane
-        weights = k.memory(self.weights, "uint32").at(_address(k, start * self.width))
+        weights = k.memory(self.weights, "uint32").at(k.let(start * self.width))
 
         def input_word(pixel: Memory, part: int) -> Expr:
             word = k.let(pixel.load(part * copies, copies))

@@ -40,8 +40,8 @@ class Core:
     target: str
     qemu_cpu: str
     llvm_cpu: str
-    part: int  # its number in /proc/cpuinfo
-    features: str  # and what that lists beyond ARMv8.0
+    part: int | None = None  # its number in /proc/cpuinfo; without one, the peers do not run
+    features: str = ""  # what that file lists beyond ARMv8.0
 
     @property
     def cpuinfo(self) -> str:
@@ -54,12 +54,12 @@ class Core:
 
 ARMV8_2 = "atomics fphp asimdhp asimdrdm lrcpc dcpop asimddp"
 CORES = {
-    "A53": Core("arm", "cortex-a53", "cortex-a53", 0xD03, ""),
-    "A72": Core("arm", "cortex-a72", "cortex-a72", 0xD08, ""),
+    "A53": Core("arm", "cortex-a53", "cortex-a53", 0xD03),
+    "A72": Core("arm", "cortex-a72", "cortex-a72", 0xD08),
     # LLVM 19 schedules cortex-a76 as a Cortex-A57; Neoverse N1 is the A76's own pipeline.
     "A76": Core("arm-dotprod", "cortex-a76", "neoverse-n1", 0xD0B, ARMV8_2),
-    # Its model of the N2 overcharges loads that advance a pointer, on which the peers rely.
-    "V1": Core("arm-i8mm", "max,sve=off,sme=off", "neoverse-v1", 0xD40, f"{ARMV8_2} i8mm"),
+    # LLVM's models of later cores overcharge loads that advance a pointer, on which the peers rely.
+    "V1": Core("arm-i8mm", "max", "neoverse-v1"),
 }
 
 
@@ -145,6 +145,8 @@ def main() -> None:
             by_target: dict[str, Counter[Block]] = {}
             for name in options.cores:
                 core = CORES[name]
+                if engine in ARM_PEERS and not core.part:
+                    continue
                 if engine in ARM_PEERS:
                     by_target[core.target] = trace_peer(files, engine, core)
                 elif core.target not in by_target:

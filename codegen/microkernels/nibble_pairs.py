@@ -149,8 +149,8 @@ class NibblePairs(NibbleLookup):
         )
 
     def compute(self, tile: Tile) -> None:
-        fields = vars(tile) | {"shape": replace(tile.shape, columns=2 * tile.shape.columns)}
-        super().compute(_PairedTile(**fields, output_width=self.node.type.shape[1]))
+        paired = _PairedTile(**vars(tile), output_width=self.node.type.shape[1])
+        super().compute(replace(paired, shape=replace(tile.shape, columns=2 * tile.shape.columns)))
 
     def count_planes(self, tile: Tile, input_plane: Expr, weight_plane: Expr) -> Cells:
         assert isinstance(tile, _PairedTile)

@@ -42,7 +42,7 @@ class Packed(Direct):
 
     @cached_property
     def inner_loop(self) -> InnerLoop:
-        loop = Direct.inner_loop.func(self)
+        loop = super().inner_loop
         return replace(
             loop,
             block_bytes=loop.block_bytes * self.conv.weight_bits // 8,

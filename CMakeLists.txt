@@ -13,7 +13,7 @@ if(QCOMPILE_SANITIZE)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS runtime/src/*.c)
-add_library(qcompile_runtime STATIC ${sources} runtime/ports/linux.c)
+add_library(qcompile_runtime STATIC ${sources} runtime/ports/linux.c runtime/ports/posix.c)
 target_include_directories(qcompile_runtime PUBLIC runtime/include runtime/src)
 target_link_libraries(qcompile_runtime PUBLIC Threads::Threads)
 

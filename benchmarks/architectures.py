@@ -5,6 +5,7 @@ Each takes a sample's shape and a factor for its widths.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +35,16 @@ def conv_bn(
 
 def global_pool() -> nn.Sequential:
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def mobilenet_v1(shape: Shape, width: float, classes: int = 2) -> nn.Module:
+    """With two classes, it is the usual detector of people on microcontrollers."""
+    channels = [scaled(n, width) for n in (32, 64, 128, 128, 256, 256, *[512] * 6, 1024, 1024)]
+    layers = [conv_bn(shape[0], channels[0], 3, 2)]
+    for number, (inputs, outputs) in enumerate(pairwise(channels)):
+        stride = 2 if number and outputs > inputs else 1
+        layers += [conv_bn(inputs, inputs, 3, stride, groups=inputs), conv_bn(inputs, outputs)]
+    return nn.Sequential(*layers, global_pool(), nn.Linear(channels[-1], classes))
 
 
 class SqueezeExcite(nn.Module):

@@ -28,6 +28,12 @@ class Block(NamedTuple):
         return len(self.code) // INSTRUCTION_BYTES
 
 
+def counter_plugin(folder: Path) -> Path:
+    source, plugin = Path(__file__).with_name("arm_counter.c"), folder / "counter.so"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", plugin], check=True)
+    return plugin
+
+
 def trace(
     command: Sequence[str | Path],
     qemu_cpu: str,
@@ -36,9 +42,7 @@ def trace(
 ) -> list[Counter[Block]]:
     """How often each block ran, for each stretch between the program's calls of getppid()."""
     with tempfile.TemporaryDirectory() as scratch:
-        plugin, log = Path(scratch, "counter.so"), Path(scratch, "log")
-        source = Path(__file__).with_name("arm_counter.c")
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", plugin], check=True)
+        plugin, log = counter_plugin(Path(scratch)), Path(scratch, "log")
         qemu = ["qemu-aarch64", "-cpu", qemu_cpu, "-seed", "1", "-L", sysroot]
         for name, value in (environment or {}).items():
             qemu += ["-E", f"{name}={value}"]
@@ -49,7 +53,7 @@ def trace(
 def _basic_blocks(log: str) -> Counter[Block]:
     """QEMU also cuts a block at a page's end and at 512 instructions; this joins the pieces."""
     runs: Counter[tuple[int, Block]] = Counter()
-    for address, count, symbol, code in map(str.split, log.splitlines()):
+    for address, count, _, symbol, code in map(str.split, log.splitlines()):
         runs[int(address), Block(symbol, bytes.fromhex(code))] += int(count)
     starting_at = dict(runs.keys())
     blocks: Counter[Block] = Counter()

@@ -31,8 +31,8 @@ def measure_peaks(target: Target) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         module = compile_functions([loop for loop, _ in loops.values()], list(loops), target)
         module.write_to_file(str(Path(scratch) / "peaks.o"))
-        Toolchain(target, Path(scratch), "peaks").shared_library(["peaks.o"], "peaks.so", loops)
-        library = ctypes.CDLL(str(Path(scratch) / "peaks.so"))
+        file = Toolchain(target, Path(scratch), "peaks").shared_library(["peaks.o"], loops)
+        library = ctypes.CDLL(str(Path(scratch) / file))
     memory = np.zeros(1 << 16, np.uint8)
     aligned = ctypes.c_void_p(memory.ctypes.data + -memory.ctypes.data % 64)
 

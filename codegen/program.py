@@ -6,7 +6,6 @@ from typing import Any
 import tvm_ffi
 
 from qcompile.codegen.interface import Interface
-from qcompile.codegen.kernels.ports import ingest_pixels
 from qcompile.codegen.kernels.writing import write_kernel
 from qcompile.codegen.microkernels import Choice
 from qcompile.codegen.plan.memory import ALIGNMENT, plan_arena, write_in_place
@@ -77,6 +76,8 @@ class Program:
     @property
     def samples_at_once(self) -> int:
         """More than one where fetching the weights takes a good share of the time."""
+        if self.target.isa.for_size or not self.target.platform.is_hosted:
+            return 1
         choices = _choices([call.step for call in self.calls])
         streamed = sum(
             c.weight_bytes for c in choices if streams_weights(c) and not c.kernel.input_stage
@@ -108,9 +109,9 @@ def plan_program(
         return Call(step, function, tuple(k.pointers), k.task_count, k.tasks_per_turn)
 
     calls, pixel_call, setups = [call(step, write_kernel(step)) for step in steps], None, {}
-    if (values := interface.pixel_values) is not None and steps[0].head is graph.inputs[0]:
-        ingest_pixels(k := Builder(), steps[0], values)
-        pixel_call = call(steps[0], k)
+    if interface.pixel_values is not None and steps[0].chain[0].head is graph.inputs[0]:
+        steps[0].chain[0].pixel_values = interface.pixel_values
+        pixel_call = call(steps[0], write_kernel(steps[0]))
     for link in (link for step in steps for link in step.chain):
         if link.choice and link.choice.kernel.weights.made_bytes is not None:
             link.choice.kernel.make_weights(k := Builder())

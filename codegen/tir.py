@@ -65,8 +65,8 @@ def maximum(a: Expr, b: Expr) -> Expr:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(a, b)
 
 
-def divide(a: Expr, b: int) -> tuple[Expr, Expr]:
-    """Quotient and remainder, for `a >= 0`."""
+def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """The quotient, rounded towards zero, and the remainder. A Python `a` may not be negative."""
     return divmod(a, b) if isinstance(a, int) else (tirx.truncdiv(a, b), tirx.truncmod(a, b))
 
 
@@ -185,10 +185,13 @@ class Memory:
         place = self._builder.addresses[key][0] + _long(constant)
         return place if lanes == 1 else tirx.Ramp(place, _long(1), lanes)
 
+    def address(self, index: Expr) -> Expr:
+        return tirx.address_of(self.load(index))
+
     def prefetch(self, index: Expr) -> None:
         """Ask for a line in the second-level cache; the address need not be valid."""
         read, level_two, data = (tirx.const(n, "int32") for n in (0, 2, 1))
-        address = tirx.address_of(self.load(index))
+        address = self.address(index)
         call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, level_two, data)
         self._builder.emit(tirx.Evaluate(call))
 

@@ -45,7 +45,9 @@ class ResultChecker:
 
 
 def _quantizes_floats(node: Node) -> bool:
-    return isinstance(node.op, ops.Threshold | ops.Round) and node.input.type.element == ir.F32
+    if not isinstance(node.op, ops.Threshold | ops.Round):
+        return False
+    return node.input.type.element == ir.F32 or isinstance(node.input.op, ops.Rescale)
 
 
 def _differ_by_ties(a: Array, b: Array) -> bool:

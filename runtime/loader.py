@@ -16,6 +16,7 @@ import tempfile
 import threading
 import uuid
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,9 @@ import numpy as np
 
 FORMAT_VERSION = 1
 MANIFEST, LIBRARY = "manifest.json", "libmodel.so"
+_FLOAT32 = np.dtype(np.float32)
+_OF_LINUX = {"os": "linux", "library": LIBRARY, "program": "run"}
+"""What a manifest means if it does not say."""
 
 
 class ModuleError(ValueError):
@@ -64,15 +68,20 @@ def read_manifest(folder: str | Path) -> dict[str, Any]:
         )
     if manifest.get("checksum") != manifest_checksum(manifest):
         raise ModuleError(f"{path} was edited after it was built; build it again")
-    return manifest
+    return _OF_LINUX | manifest
 
 
 def host_architecture() -> str:
     """`x86_64`, `aarch64` or `arm`: this process's, which on a 64-bit kernel may be 32-bit."""
-    machine = platform.machine()
+    machine = platform.machine().lower()
     if machine.startswith(("arm", "aarch64")):
         return "aarch64" if sys.maxsize > 2**32 else "arm"
-    return machine
+    return "x86_64" if machine == "amd64" else machine
+
+
+def host_system() -> str:
+    """As `--os` names it."""
+    return {"darwin": "macos", "win32": "windows"}.get(sys.platform, sys.platform)
 
 
 def _as_floats(x: Any) -> Any:
@@ -112,12 +121,12 @@ class Module:
         self.manifest = manifest = read_manifest(folder)
         self.input_shapes = [tuple(shape) for shape in manifest["inputs"]]
         self.output_shapes = [tuple(shape) for shape in manifest["outputs"]]
-        if manifest["architecture"] != host_architecture():
+        if (manifest["architecture"], manifest["os"]) != (host_architecture(), host_system()):
             raise ModuleError(
-                f"{folder} was built for {manifest['target']}, and this machine is "
-                f"{host_architecture()}; `qcompile run` can emulate it"
+                f"{folder} was built for {manifest['target']} ({manifest['os']}), and this machine "
+                f"is {host_architecture()} ({host_system()}); `qcompile run` may emulate it"
             )
-        self._library = library = _open_library(checked_file(folder, manifest, LIBRARY))
+        self._library = library = _open_library(checked_file(folder, manifest, manifest["library"]))
         get_model = library[f"qc_get_{manifest['name']}"]
         get_model.restype = ctypes.c_void_p
         library.qc_last_error.restype = ctypes.c_char_p
@@ -128,12 +137,17 @@ class Module:
         weakref.finalize(self, _release, library, self._instance).atexit = False
         self._inputs = (ctypes.c_void_p * len(self.input_shapes))()
         self._outputs = (ctypes.c_void_p * len(self.output_shapes))()
-        self._lock = threading.Lock()
+        self._run_floats, self._lock = library.qc_run, threading.Lock()
         _modules.add(self)
 
     def __call__(self, *inputs: Any) -> Any:
         """The output, or a tuple if the model has several."""
-        return self._run(check_inputs(inputs, self.input_shapes), as_pixels=False)
+        # A small model takes less time than the general check, so the usual call has its own.
+        x = inputs[0] if len(inputs) == 1 else None
+        is_ready = type(x) is np.ndarray and x.dtype is _FLOAT32 and x.flags.c_contiguous
+        if not (is_ready and [x.shape[1:]] == self.input_shapes):  # type: ignore[union-attr]
+            inputs = tuple(check_inputs(inputs, self.input_shapes))
+        return self._run(self._run_floats, inputs)
 
     def run_pixels(self, images: Any) -> Any:
         """The same from uint8 images [N, height, width, channels], normalised as in training."""
@@ -143,7 +157,7 @@ class Module:
                 f"expected uint8 images of shape (N, {height}, {width}, {channels}), "
                 f"got {array.dtype} of {array.shape}"
             )
-        return self._run([array], as_pixels=True)
+        return self._run(self._run_bytes, (array,))
 
     def fit_photo(self, photo: Any) -> Any:
         """A uint8 photo [height, width, channels] of any size, resized and cropped as the model was
@@ -171,17 +185,20 @@ class Module:
             )
         return self.input_shapes[0]
 
-    def _run(self, arrays: list[Any], as_pixels: bool) -> Any:
-        batch = len(arrays[0])
-        outputs = [np.empty((batch, *shape), np.float32) for shape in self.output_shapes]
-        if batch:
-            with self._lock:
-                self._inputs[:] = list(map(_address, arrays))
-                self._outputs[:] = list(map(_address, outputs))
-                run = self._library.qc_run_pixels if as_pixels else self._library.qc_run
-                source = ctypes.c_void_p(self._inputs[0]) if as_pixels else self._inputs
-                self._check(run(self._instance, source, self._outputs, ctypes.c_size_t(batch)))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    def _run_bytes(self, instance: Any, inputs: Any, *rest: Any) -> int:
+        return self._library.qc_run_pixels(instance, ctypes.c_void_p(inputs[0]), *rest)
+
+    def _run(self, function: Callable[..., int], arrays: tuple[Any, ...]) -> Any:
+        batch, inputs, outputs, results = len(arrays[0]), self._inputs, self._outputs, []
+        with self._lock:
+            for number, shape in enumerate(self.output_shapes):
+                results.append(result := np.empty((batch, *shape), _FLOAT32))
+                outputs[number] = batch and _address(result)
+            for number, array in enumerate(arrays):
+                inputs[number] = batch and _address(array)
+            if batch and function(self._instance, inputs, outputs, ctypes.c_size_t(batch)):
+                self._check(1)
+        return results[0] if len(results) == 1 else tuple(results)
 
     def _check(self, status: int) -> None:
         if status:
@@ -194,16 +211,19 @@ def load(folder: str | Path = Path(__file__).parent, threads: int = 1) -> Module
 
 
 def _address(array: Any) -> int:
-    if array.flags.writeable:  # several times quicker than the general way
+    try:  # several times quicker than the general way, but only for a writable array
         return ctypes.addressof(ctypes.c_char.from_buffer(array))
-    return int(array.ctypes.data)
+    except TypeError:
+        return int(array.ctypes.data)
 
 
 def _open_library(path: Path) -> ctypes.CDLL:
     """The system caches libraries by name; a new name makes it see a rebuilt one."""
     with tempfile.TemporaryDirectory() as scratch:
-        alias = Path(scratch) / f"{uuid.uuid4().hex}.so"
-        alias.symlink_to(path.resolve())
+        alias = path.resolve()  # Windows lets nobody replace a library that is loaded
+        if sys.platform != "win32":
+            alias = Path(scratch) / f"{uuid.uuid4().hex}{path.suffix}"
+            alias.symlink_to(path.resolve())
         try:
             return ctypes.CDLL(str(alias))
         except OSError as error:
@@ -212,7 +232,10 @@ def _open_library(path: Path) -> ctypes.CDLL:
 
 def _release(library: ctypes.CDLL, instance: ctypes.c_void_p) -> None:
     library.qc_destroy(instance)
-    ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.FreeLibrary(ctypes.c_void_p(library._handle))
+    else:
+        ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
 
 
 def _unlock_after_fork() -> None:
@@ -221,4 +244,5 @@ def _unlock_after_fork() -> None:
 
 
 _modules: weakref.WeakSet[Module] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_unlock_after_fork)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_unlock_after_fork)

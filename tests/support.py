@@ -1,7 +1,6 @@
 """Helpers that tests share."""
 
 import os
-import shutil
 import tempfile
 from dataclasses import dataclass
 from itertools import product
@@ -15,13 +14,17 @@ from torch import nn
 
 import qcompile
 from qcompile import ir
+from qcompile.api.emulators import MissingEmulator, launcher
 from qcompile.api.execution import open_build
 from qcompile.api.verification import verify
+from qcompile.codegen.emit.manifest import describe_target
 from qcompile.codegen.targets import find_target, runs_here, target_names
 from qcompile.runtime.loader import host_architecture
 from qcompile.training import Recipe, train
 
-ALL_TARGETS = target_names()
+EVERY_TARGET = target_names()
+# One for each set of kernels. The cores that are left out share another's.
+ALL_TARGETS = [name for name in EVERY_TARGET if name not in ("cortex-m7", "cortex-m33")]
 REPOSITORY = Path(__file__).parents[1]
 
 
@@ -41,16 +44,18 @@ class Lambda(nn.Module):
 def require(available, what):
     """Skip without `what`; in CI, which installs everything, fail."""
     if not available:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"not installed: {what}")
 
 
-def require_target(target):
-    isa = find_target(target).isa
-    architecture = isa.architecture.name
-    if architecture != host_architecture():
-        require(shutil.which(f"qemu-{architecture}"), "QEMU")
-    elif isa.is_x86 and not runs_here(architecture, isa.features):
+def require_target(target, **options):
+    found = find_target(target, **options)
+    isa, architecture = found.isa, found.isa.architecture.name
+    if architecture == host_architecture() == "x86_64" and not runs_here("x86_64", isa.features):
         pytest.skip(f"this CPU lacks one of {', '.join(isa.features)}")
+    try:
+        launcher(describe_target(found), Path())
+    except MissingEmulator as error:
+        require(False, error)
 
 
 @torch.no_grad()
@@ -105,7 +110,7 @@ class Built:
 
 def built(graph, *inputs, target="host", **options):
     """A build whose every tensor has been verified against the interpreter."""
-    require_target(target)
+    require_target(target, os=options.get("os"))
     folder = qcompile.build(graph, target, Path(tempfile.mkdtemp(dir=".")) / "build", **options)
     result = verify(folder, *as_arrays(inputs))
     assert result.passed, [check for check in result.tensors if check.wrong]

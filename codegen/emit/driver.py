@@ -23,7 +23,8 @@ from qcompile.common.integers import round_up
 from qcompile.ir import Array
 
 CONSTANTS_FILE = "constants.bin"
-BOOKKEEPING_BYTES = 2048  # at most, for the instance itself and its frames
+# At most, for the instance itself and its alignment; and for each sample's pointer and flag.
+HOSTED_BOOKKEEPING_BYTES, BARE_BOOKKEEPING_BYTES, BYTES_PER_TENSOR = 2048, 144, 12
 
 
 def kernel_symbol(name: str, function: int) -> str:
@@ -36,6 +37,7 @@ class Driver:
     def __init__(self, program: Program, name: str) -> None:
         self._program, self._name = program, name
         self.constants = bytearray()
+        self._alignment = ALIGNMENT if program.target.platform.is_hosted else 16
         self._places: dict[bytes, int] = {}
         self._setups: list[str] = []
         self._setup_functions: list[str] = []
@@ -51,17 +53,18 @@ class Driver:
         """The memory of an instance with one thread, as the runtime lays it out."""
         program = self._program
         arenas = max(program.samples_at_once * program.arena_bytes, self._setup_bytes)
-        return self._made_bytes + program.scratch_bytes + arenas + BOOKKEEPING_BYTES
+        is_hosted = program.target.platform.is_hosted
+        bookkeeping = HOSTED_BOOKKEEPING_BYTES if is_hosted else BARE_BOOKKEEPING_BYTES
+        tensors = program.samples_at_once * (len(program.graph.inputs) + len(program.graph.outputs))
+        bookkeeping += tensors * BYTES_PER_TENSOR
+        return self._made_bytes + program.scratch_bytes + round_up(arenas, ALIGNMENT) + bookkeeping
 
     def _prologue(self) -> Iterable[str]:
-        symbol = f"qc_{self._name}_constants"
         yield '#include "program.h"\n'
         yield "/* Compilers cache by the source alone, so it states what it includes:"
         yield f"   {hashlib.sha256(self.constants).hexdigest()} */"
-        yield f'__asm__(".pushsection .rodata\\n.balign {ALIGNMENT}\\n{symbol}:\\n"'
-        yield f'        ".incbin \\"{CONSTANTS_FILE}\\"\\n.popsection");'
-        yield f'extern const uint8_t constants[] __asm__("{symbol}")'
-        yield '    __attribute__((visibility("hidden")));\n'
+        yield f"static const _Alignas({self._alignment}) uint8_t constants[] = {{"
+        yield f'#embed "{CONSTANTS_FILE}" if_empty(0)\n}};\n'
         arities = {
             call.function: len(call.operands)
             for call in [*self._calls, *self._program.setups.values()]
@@ -100,7 +103,7 @@ class Driver:
 
     def _constant(self, data: bytes) -> str:
         if data not in self._places:
-            alignment = ALIGNMENT if len(data) % ALIGNMENT == 0 else 4
+            alignment = self._alignment if len(data) % self._alignment == 0 else 4
             self.constants += bytes(-len(self.constants) % alignment)
             self._places[data] = len(self.constants)
             self.constants += data
@@ -125,7 +128,8 @@ class Driver:
 
     def _weights(self, weights: Weights) -> str:
         """Where the kernel finds them: in the constants, or else where a setup has put them."""
-        compressed, setup = compress(weights.packed), self._program.setups.get(weights)
+        compressed = None if self._program.target.isa.for_size else compress(weights.packed)
+        setup = self._program.setups.get(weights)
         if not (compressed or setup):
             return self._constant(_aligned(weights.packed))
         offset, fields = self._made_bytes, {}
@@ -171,9 +175,8 @@ class Driver:
         yield _array("qc_setup setups", self._setups or ["{0}"])
         yield _array("qc_tensor inputs", map(_tensor, graph.input_shapes))
         yield _array("qc_tensor outputs", map(_tensor, graph.output_shapes))
-        probes = {
-            name: target.isa.architecture.features[name].probe for name in target.isa.features
-        }
+        checked = target.isa.architecture.features
+        probes = {name: checked[name].probe for name in target.isa.features if name in checked}
         yield _array("qc_feature features", [*map(_feature, probes, probes.values()), "{0}"])
         classes, levels = program.interface.classes, list(map(_level, program.interface.pyramid))
         yield _array("char *const class_names", [*map(_string, classes), "NULL"])

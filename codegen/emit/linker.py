@@ -17,6 +17,8 @@ RUNTIME_SYMBOLS = sorted(
     for header in RUNTIME.glob("*/*.h")
     for symbol in re.findall(r"^QC_API .*?(qc_\w+)\(", header.read_text(), re.MULTILINE)
 )
+SHARED_LIBRARIES = {"linux": "libmodel.so", "macos": "libmodel.dylib", "windows": "model.dll"}
+IMPORT_LIBRARY = "model.lib"
 
 
 @dataclass(frozen=True)
@@ -26,46 +28,44 @@ class Toolchain:
     target: Target
     scratch: Path
     name: str
-    static: bool = False
+    system_flags: Sequence[str] = ()  # in place of the platform's own
 
     def objects(self, driver: str) -> list[str]:
         """The driver's and the runtime's."""
-        sources = [
-            *sorted((RUNTIME / "src").glob("*.c")),
-            RUNTIME / "ports" / self.target.platform.port,
-        ]
+        ports = (RUNTIME / "ports" / port for port in self.target.platform.ports)
+        sources = [*sorted((RUNTIME / "src").glob("*.c")), *ports]
         return [self._compile(Path(driver)), *(self._compile(s, cache=True) for s in sources)]
 
-    def shared_library(self, objects: Sequence[str], out: str, symbols: Iterable[str]) -> None:
-        exports = f"{{ global: {'; '.join(symbols)}; local: *; }};\n"
-        (self.scratch / "exports.map").write_text(exports)
-        flags = ["-shared", f"-Wl,-soname,{out}", "-Wl,--version-script=exports.map", "-Wl,-z,defs"]
-        self._cc(*flags, *objects, "-o", out)
+    def tool(self, source: str) -> str:
+        """The object of a file in runtime/tools."""
+        model = f"-DQC_MODEL=qc_get_{self.name}"
+        return self._compile(RUNTIME / "tools" / source, model, cache=True)
 
-    def static_library(self, objects: Sequence[str], out: str) -> None:
-        self._zig("ar", "rcsD", out, *objects)
+    def shared_library(self, objects: Sequence[str], symbols: Iterable[str]) -> str:
+        """Its name. It exports `symbols` and nothing else."""
+        system = self.target.platform.name
+        out = SHARED_LIBRARIES[system]
+        if system == "windows":
+            listing = "EXPORTS\n" + "".join(f"{symbol}\n" for symbol in symbols)
+            flags = [self._written("exports.def", listing), f"-Wl,--out-implib,{IMPORT_LIBRARY}"]
+        elif system == "macos":
+            flags = [f"-Wl,-install_name,@rpath/{out}"]  # all else is hidden already
+        else:
+            script = self._written("exports.map", f"{{ global: {'; '.join(symbols)}; local: *; }};")
+            flags = [f"-Wl,-soname,{out}", f"-Wl,--version-script={script}", "-Wl,-z,defs"]
+        return self.link(out, "-shared", *flags, *objects)
 
-    def runner(self, inputs: Sequence[str], out: str) -> None:
-        program = self._compile(
-            RUNTIME / "tools" / "run.c", f"-DQC_MODEL=qc_get_{self.name}", cache=True
-        )
-        self._cc(program, *inputs, "-static" if self.static else "-Wl,-rpath,$ORIGIN", "-o", out)
-
-    def _compile(self, source: Path, *flags: str, cache: bool = False) -> str:
-        out = f"{source.stem}{'-musl' * self.static}.o"
-        self._cc(*flags, "-c", str(source), "-o", out, cache=cache)
+    def static_library(self, objects: Sequence[str]) -> str:
+        out = f"lib{self.name}.a"
+        kind = "darwin" if self.target.platform.name == "macos" else "gnu"
+        self.zig("ar", f"--format={kind}", "rcsD", out, *objects)
         return out
 
-    def _cc(self, *arguments: str, cache: bool = False) -> None:
-        architecture = self.target.isa.architecture
-        triple = self.target.platform.zig_triple(architecture, self.static)
-        flags = ["-target", triple, *architecture.baseline_flags, "-O2", "-fPIC", "-s"]
-        includes = [f"-I{RUNTIME / 'include'}", f"-I{RUNTIME / 'src'}"]
-        self._zig(
-            "cc", *flags, "-fvisibility=hidden", "-std=gnu11", *includes, *arguments, cache=cache
-        )
+    def link(self, out: str, *arguments: str) -> str:
+        self._cc(*arguments, "-o", out)
+        return out
 
-    def _zig(self, *arguments: str, cache: bool = False) -> None:
+    def zig(self, *arguments: str, cache: bool = False) -> None:
         # Zig keeps whatever it compiles, which suits the runtime but not every model's weights.
         private = {} if cache else {"ZIG_LOCAL_CACHE_DIR": str(self.scratch / "cache")}
         result = subprocess.run(
@@ -77,3 +77,22 @@ class Toolchain:
         )
         if result.returncode:
             raise QCompileError(f"linking for {self.target.name} failed:\n{result.stderr.strip()}")
+
+    def _written(self, name: str, text: str) -> str:
+        (self.scratch / name).write_text(text)
+        return name
+
+    def _compile(self, source: Path, *flags: str, cache: bool = False) -> str:
+        out = f"{source.stem}{'-other' * bool(self.system_flags)}.o"
+        self._cc(*flags, "-c", str(source), "-o", out, cache=cache)
+        return out
+
+    def _cc(self, *arguments: str, cache: bool = False) -> None:
+        isa, platform = self.target.isa, self.target.platform
+        flags = [*(self.system_flags or platform.zig_flags(isa)), "-Os" if isa.for_size else "-O2"]
+        flags += ["-fvisibility=hidden", "-std=gnu11"]
+        # Symbols take no flash, and a debugger needs them.
+        flags += ["-g0" if platform.name == "bare-metal" else "-s"]
+        flags += [] if platform.is_hosted else ["-ffreestanding"]
+        includes = [f"-I{RUNTIME / 'include'}", f"-I{RUNTIME / 'src'}"]
+        self.zig("cc", *flags, *includes, *arguments, cache=cache)

@@ -30,6 +30,11 @@ ROUNDER = 1.5 * 2**23
 """Adding it leaves a float's nearest integer, ties to even, in the low bits."""
 
 _X86_PREFIXES = {128: "x86.sse2.{}.128", 256: "x86.avx2.{}", 512: "x86.avx512.{}.512"}
+_WASM_PACKS = {
+    "packssdw": "wasm.narrow.signed",
+    "packsswb": "wasm.narrow.signed",
+    "packuswb": "wasm.narrow.unsigned",
+}
 _CURRENT_ROUNDING = 4
 
 
@@ -45,6 +50,13 @@ def nearest_integers(
         # An overflow of either sign gives the least integer.
         x = k.let(select(like(x, hi) < x, like(x, hi), x)) if may_overflow else x
         return by_register(registers, _x86_nearest, x)
+    if not rest and isa.has("mve.fp"):
+        signed = splat(0, 1, "int32")
+        return by_register(registers, partial(intrinsic, "arm.mve.vcvtn", "int32x4", signed), x)
+    if isa.architecture.name == "thumb" and isa.has_fpu:
+        x = k.let(x)
+        lanes = (intrinsic("arm.vcvtr", "float32", take(x, n, 1)) for n in range(lanes_of(x)))
+        return reinterpret(join(list(lanes)), "int32")
     x = k.let(select(x > like(x, lo), x, like(x, lo)))
     x = select(x < like(x, hi), x, like(x, hi))
     return reinterpret(x + like(x, ROUNDER), "int32") - int(np.float32(ROUNDER).view(np.int32))
@@ -61,14 +73,17 @@ def _x86_nearest(x: Expr) -> Expr:
 def saturated(k: Builder, isa: InstructionSet, vectors: Sequence[Expr], dtype: str) -> Expr:
     """Vectors of int32 as one vector of bytes or int16, each lane held to that type's range."""
     lanes = sum(map(lanes_of, vectors))
-    if not isa.is_x86 or any(lanes_of(vector) % isa.lanes for vector in vectors):
+    if isa.is_scalar or isa.has("mve"):
+        return _clamped(join(vectors), dtype)
+    can_pack = isa.is_x86 or isa.has("simd128")
+    if not can_pack or any(lanes_of(vector) % isa.lanes for vector in vectors):
         shorts = _clamped(join(vectors), "int16")
         return shorts if dtype == "int16" else _clamped(k.let(shorts), dtype)
     registers = [take(v, n, isa.lanes) for v in vectors for n in range(0, lanes_of(v), isa.lanes)]
     count = 4 // np.dtype(dtype).itemsize
     registers += registers[-1:] * (-len(registers) % count)
     groups = (registers[first : first + count] for first in range(0, len(registers), count))
-    return take(join([k.let(_x86_pack(isa, group, dtype)) for group in groups]), 0, lanes)
+    return take(join([k.let(_packed(isa, group, dtype)) for group in groups]), 0, lanes)
 
 
 def _clamped(x: Expr, dtype: str) -> Expr:
@@ -76,9 +91,9 @@ def _clamped(x: Expr, dtype: str) -> Expr:
     return cast(minimum(maximum(x, like(x, int(limits.min))), like(x, int(limits.max))), dtype)
 
 
-def _x86_pack(isa: InstructionSet, registers: Sequence[Expr], dtype: str) -> Expr:
+def _packed(isa: InstructionSet, registers: Sequence[Expr], dtype: str) -> Expr:
     def pack(name: str, result: str, a: Expr, b: Expr) -> Expr:
-        full_name = _X86_PREFIXES[isa.vector_bits].format(name)
+        full_name = _X86_PREFIXES[isa.vector_bits].format(name) if isa.is_x86 else _WASM_PACKS[name]
         return intrinsic(full_name, vector_type(result, 2 * lanes_of(a)), a, b)
 
     packed = pack("packssdw", "int16", *registers[:2])

@@ -19,7 +19,7 @@ from qcompile.codegen.tir import (
     select,
     splat,
 )
-from qcompile.ir import Bits, Int, Node, ops
+from qcompile.ir import F32, Bits, Int, Node, ops
 
 
 def product(a: Expr, b: Expr) -> Expr:
@@ -61,9 +61,26 @@ def logistic(lanes: Lanes, op: ops.Sigmoid, node: Node, x: Expr) -> Expr:
 
 @elementwise_kernel(ops.Round)
 def rounded(lanes: Lanes, op: ops.Round, node: Node, x: Expr) -> Expr:
-    nearest = nearest_integers(lanes.k, lanes.step.isa, x, op.lo, op.hi, _may_overflow(node.input))
-    nearest = lanes.unclamped[node] = lanes.k.let(nearest)
-    return minimum(maximum(nearest, like(nearest, op.lo)), like(nearest, op.hi)) - op.lo
+    if node.input.type.element == F32:
+        x = nearest_integers(lanes.k, lanes.step.isa, x, op.lo, op.hi, _may_overflow(node.input))
+    x = lanes.unclamped[node] = lanes.k.let(x)
+    return minimum(maximum(x, like(x, op.lo)), like(x, op.hi)) - op.lo
+
+
+@elementwise_kernel(ops.Rescale)
+def rescale(lanes: Lanes, op: ops.Rescale, node: Node, x: Expr) -> Expr:
+    source = node.input.type.element
+    assert isinstance(source, Int)
+    largest = max(-source.lo, source.hi) * int(np.abs(op.multiplier).max()) + 2**op.shift
+    dtype = "int32" if largest < 2**31 else "int64"
+    x = lanes.k.let(cast(x, dtype) * cast(lanes.parameter(op.multiplier), dtype))
+    if op.shift:
+        is_odd = (x >> like(x, op.shift)) & like(x, 1)
+        x = (x + like(x, 2 ** (op.shift - 1) - 1) + is_odd) >> like(x, op.shift)
+    x = lanes.k.let(cast(x, "int32") + lanes.parameter(op.offset))
+    least, most = op.unclipped_range(node.input.type)
+    x = maximum(x, like(x, op.lo)) if least < op.lo else x
+    return minimum(x, like(x, op.hi)) if most > op.hi else x
 
 
 def _may_overflow(node: Node) -> bool:

@@ -46,7 +46,7 @@ def finish(k: Builder, step: Step, results: Sequence[Result], pixels: int = 1) -
 def _compute(lanes: Lanes, head: Expr | None) -> dict[Node, Expr]:
     k, step = lanes.k, lanes.step
     values = {} if head is None else {step.head: k.let(head)}
-    for node in step.epilogue:
+    for node in [node for node in step.epilogue if node not in values]:
         for source in node.inputs:
             if source not in values:
                 values[source] = k.let(lanes.load(step.reads[source]))

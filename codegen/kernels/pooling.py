@@ -9,8 +9,8 @@ from qcompile.codegen.kernels.lanes import widened
 from qcompile.codegen.kernels.pixelwise import each_block
 from qcompile.codegen.kernels.registry import row_kernel
 from qcompile.codegen.plan.steps import Step
-from qcompile.codegen.tir import Builder, Expr, cast, maximum, minimum, splat
-from qcompile.ir import ops
+from qcompile.codegen.tir import Builder, Expr, cast, divide, maximum, minimum, splat
+from qcompile.ir import F32, ops
 
 MOST_UNROLLED = 3
 
@@ -27,17 +27,24 @@ def pool(k: Builder, step: Step, op: ops.Pooling, y: Expr) -> None:
             pixel = memory.at(k.let(layout.offset(row, column)))
             return [pixel.load(block * step.width, step.width) for block in blocks]
 
-        zeros = [splat(0, step.width, "float32")] * len(blocks)
+        dtype = "float32" if step.head.type.element == F32 else "int32"
+        zeros = [splat(0, step.width, dtype)] * len(blocks)
         results = list(
             map(k.variable, zeros if op.averages else load(rows.first(y), columns.first(x)))
         )
         with rows.taps(y) as row, columns.taps(x) as column:
             for result, value in zip(results, load(row, column), strict=True):
-                result.value = result.value + value if op.averages else maximum(result.value, value)
+                if op.averages:
+                    result.value += widened(value, source)
+                else:
+                    result.value = maximum(result.value, value)
         if not op.averages:
             return [widened(result.value, source) for result in results]
         divisor = splat(1, 1, "int32") * rows.divisor(y) * columns.divisor(x)
-        return [result.value / splat(cast(divisor, "float32"), step.width) for result in results]
+        divisors = splat(cast(divisor, dtype), step.width)
+        if dtype == "int32":
+            return [divide(result.value, divisors)[0] for result in results]
+        return [result.value / divisors for result in results]
 
     each_block(k, step, y, pooled)
 

@@ -4,7 +4,6 @@ from functools import partial
 
 from qcompile.codegen.kernels.conv import Convolution
 from qcompile.codegen.kernels.outputs import export
-from qcompile.codegen.kernels.ports import ingest
 from qcompile.codegen.kernels.registry import row_kernel, tensor_kernel
 from qcompile.codegen.kernels.rings import BandMaker, feed
 from qcompile.codegen.plan.steps import Step
@@ -13,17 +12,17 @@ from qcompile.ir import Op, ops
 
 
 def takes_epilogue(op: Op) -> bool:
-    return isinstance(op, ops.Input | ops.Convolution) or row_kernel.covers(op)
+    return isinstance(op, ops.Convolution) or row_kernel.covers(op)
 
 
 def makes_rows(step: Step) -> bool:
-    return step.choice is not None or row_kernel.covers(step.head.op)
+    return not step.source and takes_epilogue(step.head.op)
 
 
 def write_kernel(step: Step) -> Builder:
     k = Builder()
-    if step.port:
-        (export if step.source else ingest)(k, step)
+    if step.source:
+        export(k, step)
     elif step.choice:
         Convolution(k, step, _feeders(k, step)).write_all()
     elif makes_rows(step):

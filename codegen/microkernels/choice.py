@@ -6,11 +6,14 @@ from math import inf, prod
 
 from qcompile.codegen.microkernels.base import MICROKERNELS, Microkernel
 from qcompile.codegen.microkernels.cost import TileShape
+from qcompile.codegen.storage.layout import Layout
 from qcompile.codegen.targets import InstructionSet, Target
 from qcompile.ir import Node
+from qcompile.ir.window import NO_PADDING
 
 UNHIDDEN_SHARE = 0.3  # of the shorter of computing and fetching, which mostly overlap
 LAST_CACHE_BYTES = 16 << 20
+SIZE_TOLERANCE, SIZE_SLACK_BYTES = 1.15, 256  # within which two kernels count as equally small
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +65,29 @@ def choices_for(kernel: Microkernel) -> list[Choice]:
     return sorted((Choice(kernel, shape) for shape in shapes), key=lambda choice: choice.cycles)
 
 
+def input_bytes(kernel: Microkernel) -> int:
+    """Of the layer's input, as the kernel reads it."""
+    needed = kernel.input_format
+    layout = Layout.of(kernel.node.input.type, needed.encoding, needed.channel_multiple, NO_PADDING)
+    return int(layout.nbytes * (kernel.input_stage.growth if kernel.input_stage else 1))
+
+
+def _smallest(kernels: list[Microkernel]) -> list[Microkernel]:
+    """Those that take about the least memory, and that read their weights in place if any does."""
+    sizes = {k: k.blocks * k.inner_loop.block_bytes + input_bytes(k) for k in kernels}
+    found: list[Microkernel] = []
+    for kernel in sorted(kernels, key=sizes.__getitem__):
+        if found and sizes[kernel] > sizes[found[0]] * SIZE_TOLERANCE + SIZE_SLACK_BYTES:
+            break
+        if kernel.weights.made_bytes is None:
+            found.append(kernel)
+    return found or kernels
+
+
 def fastest_choice(kernels: list[Microkernel]) -> Choice | None:
+    """Where size counts for more than time, the fastest of the smallest."""
+    kernels = _smallest(kernels) if kernels and kernels[0].isa.for_size else kernels
+
     def least_cycles(kernel: Microkernel) -> float:
         return kernel.inner_loop.least_cycles(kernel.isa, prod(kernel.grid) * kernel.blocks)
 

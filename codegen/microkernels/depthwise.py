@@ -67,7 +67,7 @@ class Depthwise(ProductKernel):
     converts_inputs = True
 
     def applies(self) -> bool:
-        by_lane = self.instruction.parts_per_slice == self.instruction.pixels_together == 1
+        by_lane = self.instruction.adds_vectors and self.instruction.parts_per_slice == 1
         if not (is_depthwise(self.node) and by_lane and self.is_exact()):
             return False
         run = longest_run(self.instruction, self._words[:, :, None, :, None], self.stored_range)

@@ -1,4 +1,4 @@
-"""Popcounts by table, for x86 without a vector count."""
+"""Popcounts by table, for WebAssembly and for x86 without a vector count."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +13,7 @@ from qcompile.codegen.tir import Expr, cast, intrinsic, join
 
 
 class NibbleLookup(PopcountKernel):
-    """x86 without a vector count: four input bits choose a table, which weight nibbles index.
+    """Four input bits choose a table, which weight nibbles index.
 
     Lanes are bytes, so one `pshufb` counts four bits for a whole register of outputs.
     """
@@ -27,7 +27,8 @@ class NibbleLookup(PopcountKernel):
     ).astype(np.int8)
 
     def applies(self) -> bool:
-        return self.isa.is_x86 and super().applies() and not self.is_masked
+        can_look_up = self.isa.is_x86 or self.isa.has("simd128")
+        return can_look_up and super().applies() and not self.is_masked
 
     @property
     def width(self) -> int:
@@ -50,6 +51,8 @@ class NibbleLookup(PopcountKernel):
         )
 
     def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        if not self.isa.is_x86:
+            return total + intrinsic("wasm.swizzle", str(total.ty), x, w)
         name = {128: "ssse3.pshuf.b.128", 256: "avx2.pshuf.b", 512: "avx512.pshuf.b.512"}
         return total + intrinsic(f"x86.{name[self.width * 8]}", str(total.ty), x, w)
 

@@ -12,13 +12,19 @@ from qcompile.codegen.microkernels.cost import InnerLoop
 from qcompile.codegen.microkernels.direct import Direct
 from qcompile.codegen.storage.operands import Weights
 from qcompile.codegen.tir import Builder, Expr, Memory, join, like, reinterpret, splat
+from qcompile.ir import Array
 
 UNPACKING_INSTRUCTIONS = 4  # to broadcast, shift, mask and subtract
+EACH_BYTE = 0x01010101
+
+
+def pack_pieces(indices: Array, bits: int, piece: int) -> Array:
+    """8 / bits runs of `piece` indices share the bytes of one, the first in the lowest bits."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    return np.bitwise_or.reduce(indices.reshape(-1, 8 // bits, piece) << shifts, axis=1)
 
 
 class Packed(Direct):
-    """A vector of weights is cut into 8 / bits pieces, which share the bytes of one piece."""
-
     family = "packed"
 
     def applies(self) -> bool:
@@ -51,10 +57,8 @@ class Packed(Direct):
         )
 
     def pack(self) -> Weights:
-        bits = self.conv.weight_bits
-        pieces = self.arrange(self.conv.codebook.indices).reshape(-1, 8 // bits, self._piece)
-        shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-        return Weights(np.bitwise_or.reduce(pieces << shifts, axis=1).view(np.uint32))
+        indices = self.arrange(self.conv.codebook.indices)
+        return Weights(pack_pieces(indices, self.conv.weight_bits, self._piece).view(np.uint32))
 
     def slice_of(self, k: Builder, number: Expr) -> Memory:
         words = self._piece // 4 * self.instruction.parts_per_slice
@@ -75,6 +79,11 @@ class _Unpacking(Memory):
         count = lanes * bits // 32
         words = self._words.load(index * bits // 32, count)
         shifts = join([splat(shift, count, "uint32") for shift in range(0, 8, bits)])
-        indices = reinterpret(join([words] * (8 // bits)) >> shifts, "int8")
+        words = join([words] * (8 // bits)) >> shifts
+        if self._kernel.isa.is_scalar:  # four bytes at a time, offset so that none carries
+            words = (words & like(words, EACH_BYTE * ((1 << bits) - 1))) * int(second - lowest)
+            words += like(words, EACH_BYTE * (int(lowest) + 128))
+            return reinterpret(words ^ like(words, EACH_BYTE * 128), "int8")
+        indices = reinterpret(words, "int8")
         indices &= like(indices, (1 << bits) - 1)
         return indices * like(indices, int(second - lowest)) + like(indices, int(lowest))

@@ -16,10 +16,10 @@ from functools import cached_property
 import numpy as np
 
 from qcompile.codegen.microkernels.base import Tile, each_cell
+from qcompile.codegen.microkernels.byte_popcount import MOST_ADDITIONS, sums_of_bytes
 from qcompile.codegen.microkernels.cost import InnerLoop
 from qcompile.codegen.microkernels.filters import share_of_rows_inside
 from qcompile.codegen.microkernels.instructions import Instruction
-from qcompile.codegen.microkernels.neon_popcount import MOST_ADDITIONS, sums_of_bytes
 from qcompile.codegen.microkernels.popcounts import Cells, PopcountKernel
 from qcompile.codegen.microkernels.sums import Span, Sums
 from qcompile.codegen.storage.operands import Buffer, Weights

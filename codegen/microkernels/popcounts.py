@@ -230,10 +230,16 @@ class PopcountKernel(Microkernel):
             offset = k.let(k.look_up(offsets, position) + start)
             return [source.load(offset + corner) for corner in corners]
 
-        def load_weights(position: Expr, part: int = 0, plane: Expr = weight_plane) -> list[Expr]:
+        def load_weights(
+            position: Expr,
+            part: int = 0,
+            plane: Expr = weight_plane,
+            first_lane: int = 0,
+            lanes: int = self.width,
+        ) -> list[Expr]:
             firsts = ((block * len(offsets) + position) * parts + part for block in tile.blocks)
             places = ((first * self.stored_planes + plane) * self.width for first in firsts)
-            return [k.let(weights.load(place, self.width)) for place in places]
+            return [k.let(weights.load(place + first_lane, lanes)) for place in places]
 
         per_row = len(offsets) // window.size[0]
         count, first = self.window_rows(tile)
@@ -267,13 +273,14 @@ class PopcountKernel(Microkernel):
 
 
 class WordPopcount(PopcountKernel):
-    """XOR, count and add on 32-bit lanes. Without AVX-512's count, LLVM expands it."""
+    """XOR, count and add on 32-bit lanes. LLVM expands a count that the CPU lacks."""
 
     family = "popcount-words"
 
     @cached_property
     def inner_loop(self) -> InnerLoop:
-        loop = self.loop_of(3 if self.isa.has("avx512vpopcntdq") else 12)
+        can_count = self.isa.has("avx512vpopcntdq") or (self.isa.has("zbb") and self.isa.is_scalar)
+        loop = self.loop_of(3 if can_count else 12)
         return replace(loop, visited_rows=share_of_rows_inside(self.node))
 
     def count(self, tile: Tile, read: Reader) -> Cells:

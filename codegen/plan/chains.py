@@ -1,5 +1,6 @@
-"""Chains steps, so that a large tensor passes between them a few rows at a time, within the cache.
+"""Chains steps, so that a large tensor passes between them a few rows at a time.
 
+That keeps it within the cache, or lowers the peak of memory.
 The first step then runs inside the second, which asks for each band of rows just before it reads
 it. The tensor shrinks to a ring of rows, of which each thread has its own.
 """
@@ -7,9 +8,12 @@ it. The tensor shrinks to a ring of rows, of which each thread has its own.
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
+from math import inf
 
 import numpy as np
 
+from qcompile.codegen.plan.memory import live_bytes
 from qcompile.codegen.plan.steps import Step
 from qcompile.codegen.schedules.standard import streams_weights
 from qcompile.codegen.storage.operands import Buffer
@@ -17,22 +21,74 @@ from qcompile.ir import F32, Array, ops
 
 LEAST_POOLED_BYTES = 128 << 10  # less would stay in cache anyway
 LONGEST_CHAIN = 3  # where threads meet, every link makes some rows twice
+LONGEST_SMALL_CHAIN = 6  # where memory counts for more
 
 
 def chain_steps(steps: list[Step], makes_rows: Callable[[Step], bool]) -> list[Step]:
     """The steps that are left once producers have moved into their readers."""
     readers = Counter(buffer for step in steps for buffer in step.buffers_read)
     writers = {buffer: step for step in steps for buffer in step.writes}
+    producers = {}
     for step in steps:
-        if not (buffer := _row_input(step)):
-            continue
-        producer = writers[buffer]
-        is_private = producer.writes == [buffer] and readers[buffer] == 1
-        if is_private and makes_rows(producer) and _pays(producer, step, buffer):
-            step.producer = producer
-            size_ring(step)
+        if (buffer := _row_input(step)) and readers[buffer] == 1:
+            producer = writers[buffer]
+            if producer.writes == [buffer] and makes_rows(producer):
+                producers[step] = producer
+    if steps[0].isa.for_size:
+        _chain_for_memory(steps, producers)
+    else:
+        for step, producer in producers.items():
+            if _saves_time(producer, step):
+                _link(step, producer)
+    return _unchained(steps)
+
+
+def _link(step: Step, producer: Step) -> None:
+    step.producer = producer
+    size_ring(step)
+
+
+def _unlink(step: Step) -> None:
+    assert step.producer
+    (buffer,), step.producer = step.producer.writes, None
+    buffer.layout = replace(buffer.layout, ring=0)
+
+
+def _unchained(steps: list[Step]) -> list[Step]:
     moved = {step.producer for step in steps}
     return [step for step in steps if step not in moved]
+
+
+def _chain_for_memory(steps: list[Step], producers: dict[Step, Step]) -> None:
+    """Keep chaining the step that needs the most memory, and end at the least that was reached."""
+    candidates = {b: a for a, b in pairwise(steps) if producers.get(b) is a}
+
+    def memory_with(step: Step) -> float:
+        _link(step, candidates[step])
+        chain = next(last.chain for last in _unchained(steps) if step in last.chain)
+        is_sound = len(chain) <= LONGEST_SMALL_CHAIN and _can_run_in_rows(chain)
+        memory = _memory(_unchained(steps)) if is_sound else inf
+        _unlink(step)
+        return memory
+
+    linked, memories = [], [_memory(steps)]
+    while True:
+        left = _unchained(steps)
+        fullest = left[int(np.argmax(live_bytes(left)))]
+        beside = (s for s, a in candidates.items() if s is fullest.chain[0] or a is fullest)
+        options = {step: memory for step in beside if (memory := memory_with(step)) < inf}
+        if not options:
+            break
+        linked.append(best := min(options, key=options.__getitem__))
+        memories.append(int(options[best]))
+        _link(best, candidates[best])
+    for step in linked[int(np.argmin(memories)) :]:
+        _unlink(step)
+
+
+def _memory(steps: list[Step]) -> int:
+    rings = (sum(link.writes[0].layout.nbytes for link in step.chain[:-1]) for step in steps)
+    return max(live_bytes(steps)) + max(rings)
 
 
 def size_ring(step: Step) -> None:
@@ -63,17 +119,25 @@ def _row_input(step: Step) -> Buffer | None:
     return None if read_again else step.reads[step.head.input]
 
 
-def _pays(producer: Step, step: Step, buffer: Buffer) -> bool:
+def _can_run_in_rows(chain: list[Step]) -> bool:
+    return not any(
+        streams_weights(link.choice) or (link.producer and _may_hide_a_tie(link.producer))
+        for link in chain
+        if link.choice
+    )
+
+
+def _saves_time(producer: Step, step: Step) -> bool:
     chain, cache = [*producer.chain, step], step.isa.core.second_cache_bytes
-    choices = [link.choice for link in chain if link.choice]
-    if len(chain) > LONGEST_CHAIN or any(map(streams_weights, choices)):
+    layout = producer.writes[0].layout
+    if len(chain) > LONGEST_CHAIN or producer.port or not _can_run_in_rows(chain):
         return False
-    if 2 * _ring_rows(producer, step) > buffer.layout.height:
+    if 2 * _ring_rows(producer, step) > layout.height:
         return False
     if not step.choice:
-        return buffer.layout.nbytes >= LEAST_POOLED_BYTES
-    fits = sum(choice.weight_bytes for choice in choices) <= cache // 2
-    return fits and buffer.layout.nbytes >= cache // 2 and not _may_hide_a_tie(producer)
+        return layout.nbytes >= LEAST_POOLED_BYTES
+    fits = sum(link.choice.weight_bytes for link in chain if link.choice) <= cache // 2
+    return fits and layout.nbytes >= cache // 2 and not _may_hide_a_tie(producer)
 
 
 def _may_hide_a_tie(producer: Step) -> bool:

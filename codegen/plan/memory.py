@@ -1,6 +1,6 @@
 """Places every buffer in one arena, reusing space as soon as its last reader has run."""
 
-from bisect import insort
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import product
 
@@ -28,32 +28,46 @@ def write_in_place(steps: Sequence[Step]) -> None:
                 step.overwrites = {read: written}
 
 
+def live_bytes(steps: Sequence[Step]) -> list[int]:
+    """What the arena must hold during each step."""
+    sizes = [0] * len(steps)
+    for buffer, numbers in _lifetimes(steps).items():
+        for number in numbers:
+            sizes[number] += buffer.layout.nbytes
+    return sizes
+
+
 def plan_arena(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, and the arena's size."""
-    last_use = _last_uses(steps)
-    offsets: dict[Buffer, int] = {}
-    live: list[tuple[int, int]] = []
-    size = 0
-
-    def extent(buffer: Buffer) -> tuple[int, int]:
-        return offsets[buffer], offsets[buffer] + round_up(buffer.layout.nbytes, ALIGNMENT)
-
-    for step in steps:
-        places = {written: offsets[read] for read, written in step.overwrites.items()}
-        for buffer in step.writes:
-            offsets[buffer] = places.get(buffer, _first_gap(live, buffer.layout.nbytes))
-            insort(live, extent(buffer))
-            size = max(size, extent(buffer)[1])
-        for buffer in dict.fromkeys((*step.writes, *step.buffers_read)):
-            if last_use[buffer] is step:
-                live.remove(extent(buffer))
-    return offsets, size
+    lifetimes = _lifetimes(steps)
+    places: dict[Buffer, Buffer] = {}  # the first buffer in the place of each that overwrites one
+    for read, written in (pair for step in steps for pair in step.overwrites.items()):
+        first = places[written] = places.get(read, read)
+        lifetimes[first] = range(lifetimes[first].start, lifetimes.pop(written).stop)
+    plans = [_place(lifetimes, list(lifetimes))]
+    if steps[0].isa.for_size:
+        plans.append(_place(lifetimes, sorted(lifetimes, key=lambda b: -b.layout.nbytes)))
+    offsets, size = min(plans, key=lambda plan: plan[1])
+    return offsets | {buffer: offsets[first] for buffer, first in places.items()}, size
 
 
-def _first_gap(live: list[tuple[int, int]], size: int) -> int:
-    offset = 0
-    for start, stop in live:
-        if start - offset >= size:
-            break
-        offset = stop
-    return offset
+def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, range]:
+    """The numbers of the steps from each buffer's writer to its last reader."""
+    numbers, last_use = {step: n for n, step in enumerate(steps)}, _last_uses(steps)
+    return {b: range(numbers[s], numbers[last_use[b]] + 1) for s in steps for b in s.writes}
+
+
+def _place(lifetimes: dict[Buffer, range], order: list[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Give each buffer in turn the lowest place that is free for all its life."""
+    taken: defaultdict[int, set[tuple[int, int]]] = defaultdict(set)
+    offsets, end = {}, 0
+    for buffer in order:
+        offset, size = 0, round_up(buffer.layout.nbytes, ALIGNMENT)
+        for start, stop in sorted({x for number in lifetimes[buffer] for x in taken[number]}):
+            if start - offset >= size:
+                break
+            offset = max(offset, stop)
+        offsets[buffer], end = offset, max(end, offset + size)
+        for number in lifetimes[buffer]:
+            taken[number].add((offset, offset + size))
+    return offsets, end

@@ -32,6 +32,9 @@ class Step:
     producer: Step | None = None
     """The step before, if that makes this one's input a few rows at a time, as they are needed."""
 
+    pixel_values: Array | None = None
+    """Of an input that is read as an image's bytes: what each stands for, as [channel, byte]."""
+
     # Of a convolution alone.
     choice: Choice | None = None
     nest: Nest | None = None

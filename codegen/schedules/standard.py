@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from qcompile.codegen.microkernels import Choice, TileShape
+from qcompile.codegen.microkernels.choice import input_bytes
 from qcompile.codegen.schedules.nest import BLOCK, Nest, ScheduleError, unscheduled
-from qcompile.codegen.storage.layout import Layout
 from qcompile.common.integers import ceil_div
 from qcompile.errors import describe
 from qcompile.ir import Node
-from qcompile.ir.window import NO_PADDING
 
 Schedule: TypeAlias = Any
 """A `tvm.s_tir.Schedule`."""
@@ -42,14 +41,8 @@ ScheduleFunction = Callable[[Schedule, Layer], None]
 
 def streams_weights(choice: Choice) -> bool:
     core = choice.kernel.isa.core
-    small = max(core.first_cache_bytes // 2, 16 * _input_bytes(choice))
+    small = max(core.first_cache_bytes // 2, 16 * input_bytes(choice.kernel))
     return choice.weight_bytes > min(core.second_cache_bytes * 3 // 8, small)
-
-
-def _input_bytes(choice: Choice) -> int:
-    kernel, needed = choice.kernel, choice.kernel.input_format
-    layout = Layout.of(kernel.node.input.type, needed.encoding, needed.channel_multiple, NO_PADDING)
-    return int(layout.nbytes * (kernel.input_stage.growth if kernel.input_stage else 1))
 
 
 def schedule_layer(
@@ -64,7 +57,7 @@ def schedule_layer(
         choice.tile,
         (1 if is_producer else rows, columns, groups),
         choice.weight_bytes,
-        _input_bytes(choice),
+        input_bytes(choice.kernel),
         kernel.isa.core.second_cache_bytes,
         streams_weights(choice),
         shares_inputs=kernel.conv.groups == 1,

@@ -2,20 +2,23 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
+from typing import cast, get_args
 
 from qcompile.codegen.targets.base import (
     INSTRUCTION_SETS,
-    Architecture,
+    PLATFORMS,
     Core,
+    FloatAbi,
     InstructionSet,
     Target,
     register_instruction_sets,
 )
+from qcompile.codegen.targets.cortex_m import with_float_abi
+from qcompile.codegen.targets.host import find_architecture, host_instruction_set, runs_here
 from qcompile.codegen.targets.linux import LINUX
 from qcompile.common.plugins import import_modules_of
-from qcompile.errors import QCompileError, unknown_name
-from qcompile.runtime.loader import host_architecture
+from qcompile.errors import QCompileError, look_up, unknown_name
+from qcompile.runtime.loader import host_system
 
 __all__ = [
     "INSTRUCTION_SETS",
@@ -23,6 +26,7 @@ __all__ = [
     "Core",
     "InstructionSet",
     "Target",
+    "default_target",
     "find_architecture",
     "find_target",
     "register_instruction_sets",
@@ -38,44 +42,46 @@ def target_names() -> list[str]:
     return [name for name, isa in INSTRUCTION_SETS.items() if isa.is_named]
 
 
-def find_target(target: str | Target) -> Target:
-    """The target of this name; `host` is the best one that this machine runs."""
-    if isinstance(target, Target):
-        return target
-    if target == "host":
-        return Target(_host_instruction_set(), LINUX)
-    if target not in target_names():
-        raise unknown_name("target", target, ["host", *target_names()])
-    return Target(INSTRUCTION_SETS[target], LINUX)
+def default_target(isa: InstructionSet) -> Target:
+    return Target(isa, PLATFORMS[isa.architecture.platform])
+
+
+def find_target(
+    target: str | Target,
+    os: str | None = None,
+    optimize: str | None = None,
+    float_abi: str | None = None,
+) -> Target:
+    """The target of this name; `host` is the best one that this machine runs.
+
+    The other arguments are `build`'s, and replace the target's defaults.
+    """
+    found = target if isinstance(target, Target) else _named(target)
+    isa, platform = found.isa, found.platform
+    if os:
+        platform = look_up("os", os, PLATFORMS)
+        suited = [p.name for p in PLATFORMS.values() if isa.architecture.name in p.architectures]
+        if os not in suited:
+            raise QCompileError(f"{isa.name} builds for {' or '.join(suited)}, not for {os}")
+    if optimize:
+        isa = replace(isa, for_size=look_up("goal", optimize, {"speed": False, "size": True}))
+    if float_abi:
+        if float_abi not in get_args(FloatAbi):
+            raise unknown_name("float ABI", float_abi, get_args(FloatAbi))
+        isa = with_float_abi(isa, cast(FloatAbi, float_abi))
+    return Target(isa, platform)
+
+
+def _named(name: str) -> Target:
+    if name == "host":
+        return Target(host_instruction_set(), PLATFORMS[host_system()])
+    if name not in target_names():
+        raise unknown_name("target", name, ["host", *target_names()])
+    return default_target(INSTRUCTION_SETS[name])
 
 
 def target_with(architecture: str, features: Iterable[str]) -> Target:
-    """The target that a build's manifest describes."""
+    """The target that the manifest of a build for this machine describes."""
     sets = [i for i in INSTRUCTION_SETS.values() if i.architecture.name == architecture]
-    return Target(min(sets, key=lambda isa: len(set(isa.features) ^ set(features))), LINUX)
-
-
-def find_architecture(name: str) -> Architecture:
-    return next(i.architecture for i in INSTRUCTION_SETS.values() if i.architecture.name == name)
-
-
-def runs_here(architecture: str, features: Iterable[str]) -> bool:
-    """Whether this machine's CPU is of that architecture, and has all those features."""
-    if architecture != host_architecture():
-        return False
-    known = find_architecture(architecture).features
-    return {known[feature].linux_name for feature in features} <= _cpu_words()
-
-
-def _cpu_words() -> set[str]:
-    return set(Path("/proc/cpuinfo").read_text().split())
-
-
-def _host_instruction_set() -> InstructionSet:
-    usable = [i for i in INSTRUCTION_SETS.values() if runs_here(i.architecture.name, i.features)]
-    if not usable:
-        raise QCompileError(f"no target suits this machine; choose one of {target_names()}")
-    best = max(usable, key=lambda isa: len(isa.features))
-    # AMD's cores have four vector units at every width.
-    core = replace(best.core, vector_units=4) if "AuthenticAMD" in _cpu_words() else best.core
-    return replace(best, name="host", core=core)
+    nearest = min(sets, key=lambda isa: len(set(isa.features) ^ set(features)))
+    return Target(nearest, PLATFORMS[host_system()])

@@ -8,16 +8,17 @@ from qcompile.codegen.targets.base import (
     register_instruction_sets,
 )
 
-# A probe is one of Linux's two words of hardware capabilities, and a bit of it.
+# A probe is one of Linux's two words of hardware capabilities, and a bit of it. The ports to
+# other systems answer in the same words.
 AARCH64 = Architecture(
     "aarch64",
     llvm_name="aarch64",
     llvm_cpu="generic",
     debian_name="arm64",
     features={
-        "neon": Feature("asimd", (0, 1)),
-        "dotprod": Feature("asimddp", (0, 20)),
-        "i8mm": Feature("i8mm", (1, 13)),
+        "neon": Feature("asimd", (0, 1), "neon"),
+        "dotprod": Feature("asimddp", (0, 20), "arm.FEAT_DotProd"),
+        "i8mm": Feature("i8mm", (1, 13), "arm.FEAT_I8MM"),
     },
 )
 ARM32 = Architecture(
@@ -28,6 +29,7 @@ ARM32 = Architecture(
     features={"neon": Feature("neon", (0, 12))},
     abi="eabihf",
     baseline_flags=("-mcpu=generic+v7a+vfp3d16-neon-d32",),
+    llvm_options={"mfloat-abi": "hard"},
 )
 
 # Small cores have one load port, which shares issue slots with the arithmetic.

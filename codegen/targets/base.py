@@ -2,6 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
+
+FloatAbi = Literal["hard", "softfp", "soft"]
+"""Floats are passed in the FPU's registers; or only computed there; or there is no FPU."""
 
 
 @dataclass(frozen=True)
@@ -10,6 +14,7 @@ class Feature:
 
     linux_name: str  # in /proc/cpuinfo
     probe: tuple[int, ...]  # what the runtime's `qc_cpu_has` asks the CPU; see cpu.c
+    macos_name: str = ""  # in `sysctl hw.optional`
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,15 @@ class Architecture:
     name: str  # as Zig and QEMU call it
     llvm_name: str
     llvm_cpu: str
-    features: Mapping[str, Feature] = field(compare=False)  # by their names in LLVM
-    debian_name: str
+    features: Mapping[str, Feature] = field(compare=False)
+    """Those that the runtime checks at load, by their names in LLVM."""
+    debian_name: str = ""
     abi: str = ""
     baseline_flags: tuple[str, ...] = ()
     """Hold the runtime's C to what every such CPU has, so that it can refuse an old one."""
+    llvm_options: Mapping[str, object] = field(default_factory=dict, compare=False)
+    qemu_cpu: str = "max"
+    platform: str = "linux"  # unless the user names another
 
 
 @dataclass(frozen=True)
@@ -50,12 +59,16 @@ class InstructionSet:
 
     name: str
     architecture: Architecture
-    features: tuple[str, ...]  # the runtime checks each at load
-    vector_bits: int
+    features: tuple[str, ...]  # by their names in LLVM
+    vector_bits: int  # 32 for a core without vectors
     registers: int
     core: Core
     is_named: bool = True
     """If false, users cannot ask for it by name, but `host` may stand for it."""
+    llvm_cpu: str = ""  # if it is more particular than its architecture's
+    float_abi: FloatAbi = "hard"
+    for_size: bool = False
+    """True if memory counts for more than time."""
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -67,6 +80,15 @@ class InstructionSet:
     @property
     def is_aarch64(self) -> bool:
         return self.architecture.name == "aarch64"
+
+    @property
+    def is_scalar(self) -> bool:
+        """True if LLVM must take each vector apart, and work on its lanes one by one."""
+        return self.lanes == 1
+
+    @property
+    def has_fpu(self) -> bool:
+        return self.float_abi != "soft"
 
     @property
     def lanes(self) -> int:
@@ -81,12 +103,16 @@ class InstructionSet:
 
 @dataclass(frozen=True)
 class Platform:
-    """An operating system: how to compile for it, and the runtime's port to it."""
+    """An operating system, or the lack of one: how to compile for it, and its runtime's port."""
 
     name: str
-    port: str  # a file in runtime/ports
-    llvm_triple: Callable[[Architecture], str]
-    zig_triple: Callable[[Architecture, bool], str]  # the flag asks for a static program
+    architectures: tuple[str, ...]
+    ports: tuple[str, ...]  # files in runtime/ports
+    llvm_triple: Callable[[InstructionSet], str]
+    zig_flags: Callable[[InstructionSet], list[str]]
+    llvm_options: Callable[[InstructionSet], dict[str, object]] = lambda isa: {}
+    is_hosted: bool = True
+    """True if it has a C library, a heap and threads."""
 
 
 @dataclass(frozen=True)
@@ -102,18 +128,25 @@ class Target:
     def llvm(self) -> dict[str, object]:
         """TVM's description of it."""
         architecture = self.isa.architecture
-        options: dict[str, object] = {
+        return {
             "kind": "llvm",
-            "mtriple": self.platform.llvm_triple(architecture),
-            "mcpu": architecture.llvm_cpu,
+            "mtriple": self.platform.llvm_triple(self.isa),
+            "mcpu": self.isa.llvm_cpu or architecture.llvm_cpu,
             "mattr": [f"+{feature}" for feature in self.isa.features],
+            **architecture.llvm_options,
+            **self.platform.llvm_options(self.isa),
         }
-        return options | ({"mfloat-abi": "hard"} if architecture.abi.endswith("hf") else {})
 
 
 INSTRUCTION_SETS: dict[str, InstructionSet] = {}
+PLATFORMS: dict[str, Platform] = {}
 
 
 def register_instruction_sets(*sets: InstructionSet) -> None:
     """Make each a target of its name."""
     INSTRUCTION_SETS.update((isa.name, isa) for isa in sets)
+
+
+def register_platform(platform: Platform) -> Platform:
+    PLATFORMS[platform.name] = platform
+    return platform

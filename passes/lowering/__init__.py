@@ -7,6 +7,7 @@ from qcompile.passes.lowering.affines import FoldBatchNorm, FoldScales, MergeAff
 from qcompile.passes.lowering.cleanup import RemoveDeadCode, ShareDuplicates
 from qcompile.passes.lowering.concats import SimplifyConcats
 from qcompile.passes.lowering.decomposition import Decompose
+from qcompile.passes.lowering.fixed_point import FixedPoint
 from qcompile.passes.lowering.flatten import AbsorbFlatten
 from qcompile.passes.lowering.packing import Estimate, PackBits
 from qcompile.passes.lowering.rearrangements import HoistElementwise, MergeMoves
@@ -21,6 +22,7 @@ __all__ = [
     "Decompose",
     "DropRoundedClips",
     "DropUnreachedZero",
+    "FixedPoint",
     "FoldBatchNorm",
     "FoldScales",
     "HoistElementwise",
@@ -57,6 +59,9 @@ def simplifications(has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass,
     )
 
 
-def pipeline(estimate: Estimate, has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass, ...]:
+def pipeline(
+    estimate: Estimate, has_kernel: Container[type[Op]] = (), has_fpu: bool = True
+) -> tuple[LoweringPass, ...]:
     moves = (kind(after="decompose") for kind in (MergeMoves, HoistElementwise, SimplifyConcats))
-    return *arrange(simplifications(has_kernel), moves), PackBits(estimate), ShareDuplicates()
+    steps = [*arrange(simplifications(has_kernel), moves), *([] if has_fpu else [FixedPoint()])]
+    return *steps, PackBits(estimate), ShareDuplicates()

@@ -31,6 +31,9 @@ def build(
     out: str | Path = "build/model",
     passes: Sequence[LoweringPass] = (),
     *,
+    os: str | None = None,
+    optimize: str | None = None,
+    float_abi: str | None = None,
     mean: Statistic | None = None,
     std: Statistic | None = None,
     classes: Sequence[str] | None = None,
@@ -43,6 +46,10 @@ def build(
     dump_kernels: str | Path | None = None,
 ) -> Path:
     """Compile `graph` into the folder `out`, which is returned.
+
+    `os` is linux, windows, macos or android. `optimize` is speed, or size, which keeps weights
+    packed and plans for the least RAM; microcontrollers default to size. Their `float_abi` is
+    hard, softfp or soft, as the firmware is compiled.
 
     `mean` and `std` say how pixels in [0, 1] become the model's input, and `classes` names its
     outputs. A graph from `train` has all three. A build that does not know its preprocessing
@@ -60,7 +67,7 @@ def build(
         raise QCompileError(f"build takes what qcompile.freeze returns, not {type(graph).__name__}")
     if not re.fullmatch(r"[A-Za-z0-9_]+", name):
         raise QCompileError(f"a model's name may hold letters, digits and _ only, not {name!r}")
-    cpu, folder = find_target(target), Path(out)
+    cpu, folder = find_target(target, os, optimize, float_abi), Path(out)
     graph = with_metadata(graph, mean, std, classes)
     interface = interface_of(graph)
     tuned = Tunings.load(tunings) if isinstance(tunings, str | Path) else tunings
@@ -97,7 +104,8 @@ def lower(
 ) -> ir.Graph:
     """The graph after the standard lowering passes, with `passes` among them."""
     ir.verify(graph)
-    steps = arrange(pipeline(partial(estimate, target=target), ops_with_kernels()), passes)
+    standard = pipeline(partial(estimate, target=target), ops_with_kernels(), target.isa.has_fpu)
+    steps = arrange(standard, passes)
     stages, checker = [("input", graph)], ResultChecker(graph) if check_passes else None
 
     def observe(step: Pass[ir.Graph], result: ir.Graph) -> None:

@@ -33,6 +33,7 @@ from qcompile.codegen.schedules.tunings import Tuning, Tunings, operands, trace_
 from qcompile.codegen.targets import Target, find_target, runs_here
 from qcompile.errors import QCompileError
 from qcompile.passes import LoweringPass
+from qcompile.runtime.loader import host_system
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,8 @@ def tune(
     Every candidate is verified before it is timed, so this machine must be able to run `target`.
     """
     machine, best = find_target(target), known or Tunings()
-    if not runs_here(machine.isa.architecture.name, machine.isa.features):
+    is_native = runs_here(machine.isa.architecture.name, machine.isa.features)
+    if not is_native or machine.platform.name != host_system():
         raise QCompileError(f"tuning times the build, and this machine cannot run {machine.name}")
     deadline, lowered = time.monotonic() + seconds, lower(graph, machine, passes)
     searches = _searches(lowered, plan_steps(lowered, machine, best), best)

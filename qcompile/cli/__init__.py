@@ -1,5 +1,6 @@
 """The command line. Commands import what they need, so that --help loads neither torch nor TVM."""
 
+import io
 import logging
 import sys
 import warnings
@@ -44,6 +45,8 @@ class _StandardError(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may not suit the terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("qcompile")
     log.handlers, log.propagate = [_StandardError()], False
     log.setLevel(logging.INFO)

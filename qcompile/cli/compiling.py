@@ -50,6 +50,15 @@ def build(
         Path | None, Argument(metavar="[RUN|MODEL.onnx]", help="By default the latest run.")
     ] = None,
     target: Annotated[str, Option(help=f"host, {', '.join(target_names())}.")] = "host",
+    os: Annotated[
+        str | None, Option(help="linux, windows, macos or android; by default linux.")
+    ] = None,
+    optimize: Annotated[
+        str | None, Option(help="speed, or size, which microcontrollers default to.")
+    ] = None,
+    float_abi: Annotated[
+        str | None, Option(help="A microcontroller's: hard, softfp, or soft for no FPU.")
+    ] = None,
     passes: Passes = None,
     dump_ir: Annotated[
         Path | None, Option(metavar="DIR", help="Write the IR after each pass.")
@@ -91,7 +100,7 @@ def build(
     from qcompile.codegen.schedules.tunings import Tunings
     from qcompile.common import specs
 
-    source, cpu = source or Run.latest().folder, find_target(target)
+    source, cpu = source or Run.latest().folder, find_target(target, os, optimize, float_abi)
     graph, names = _read_graph(source, input_shapes, outputs), read_classes(classes)
     extra = [specs.create("pass", spec, {}) for spec in passes or []]
     scheduler = specs.resolve("schedule", schedule, {})[0] if schedule else None
@@ -103,7 +112,7 @@ def build(
     folder = building.build(
         graph,
         cpu,
-        out or Path("build") / f"{stem}-{target}",
+        out or Path("build") / "-".join(filter(None, [stem, target, os])),
         extra,
         mean=mean,
         std=std,
@@ -162,6 +171,10 @@ def _report_kernels(manifest: dict[str, Any]) -> None:
     for (kernel, reason), names in slower.items():
         more = f" and {len(names) - MOST_NAMED} more" if names[MOST_NAMED:] else ""
         log.info("  %s%s: %s, since %s", ", ".join(names[:MOST_NAMED]), more, kernel, reason)
+    if manifest["os"] == "bare-metal":
+        log.info("flash: {flash_bytes:,} bytes; RAM: {ram_bytes:,}".format_map(manifest))
+    if emulated := manifest["software_floats"]:
+        log.info("with no FPU, these compute floats in software: %s", ", ".join(emulated))
 
 
 def inspect(

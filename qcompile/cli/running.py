@@ -122,13 +122,15 @@ def bench(
 ) -> None:
     """Time one sample."""
     from qcompile.api import profiling
-    from qcompile.api.execution import Runner, is_foreign
+    from qcompile.api.emulators import is_foreign
+    from qcompile.api.execution import Runner
 
     manifest = read_manifest(build)
-    if is_foreign(manifest):
+    if is_foreign(manifest) and (profile or manifest["os"] != "web"):
+        has_clock = manifest["os"] != "bare-metal"
+        remedy = f"use: ./{manifest['program']} --time 2" if has_clock else "time qc_run"
         raise QCompileError(
-            f"an emulator says nothing about speed; on the {manifest['target']} device, "
-            "time the build with: ./run --time 2"
+            f"an emulator says nothing about speed; on the {manifest['target']} device, {remedy}"
         )
     timing = (
         profiling.profile(build, threads, seconds)

@@ -11,7 +11,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from qcompile import ir
-from qcompile.api.execution import Runner, is_foreign
+from qcompile.api.emulators import is_foreign
+from qcompile.api.execution import Runner
 from qcompile.api.runs import Run
 from qcompile.common.files import staged
 from qcompile.errors import QCompileError

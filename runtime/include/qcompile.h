@@ -9,7 +9,11 @@
 extern "C" {
 #endif
 
+#if defined(__GNUC__) && !defined(_WIN32)
 #define QC_API __attribute__((visibility("default")))
+#else
+#define QC_API
+#endif
 #define QC_MAX_THREADS 256
 
 /* A compiled model. It is constant, and a build's model.h says how to get it. */
@@ -44,7 +48,7 @@ QC_API const qc_tensor *qc_output(const qc_model *model, int index);
 QC_API const char *qc_class_name(const qc_model *model, int index);
 
 /* Checks the CPU, allocates all that qc_run needs, and prepares the weights. `threads` counts the
-   caller's own. */
+   caller's own. A microcontroller has no heap and one thread, and uses qc_create_in. */
 QC_API qc_status qc_create(const qc_model *model, int threads, qc_instance **instance);
 
 /* How much memory qc_create_in needs; 0 if an argument is bad. */

@@ -3,7 +3,9 @@
 
 #include "qcompile.h"
 
-/* Sets this thread's last error, and returns `status`. */
+enum { QC_ERROR_BYTES = 128 };
+
+/* Sets this thread's last error, and returns `status`. The format may hold %s, %d and %zu. */
 __attribute__((format(printf, 2, 3))) qc_status qc_fail(qc_status status, const char *format, ...);
 
 /* The failure for a model that cannot take pixels. */

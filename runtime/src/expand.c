@@ -1,7 +1,7 @@
 /* Undoes the compression of an array. What the array means is the kernels' business alone. */
 #include "expand.h"
 
-#include <string.h>
+#include "bytes.h"
 
 static inline void expand(qc_compressed from, uint8_t *to, size_t size) {
   const uint8_t *palette = from.palette;
@@ -9,11 +9,11 @@ static inline void expand(qc_compressed from, uint8_t *to, size_t size) {
   const uint8_t *end = to + from.count * size;
   for (uint64_t bit = 0; to < end; bit += from.bits + from.gap_bits, to += size) {
     uint32_t entry; /* It may straddle four bytes, so the stream ends with three spare ones. */
-    memcpy(&entry, from.stream + bit / 8, sizeof entry);
+    qc_copy(&entry, from.stream + bit / 8, sizeof entry);
     entry >>= bit % 8;
     for (uint32_t gap = entry >> from.bits & gap_mask; gap; gap--, to += size)
-      memcpy(to, palette + from.common * size, size);
-    memcpy(to, palette + (entry & index_mask) * size, size);
+      qc_copy(to, palette + from.common * size, size);
+    qc_copy(to, palette + (entry & index_mask) * size, size);
   }
 }
 

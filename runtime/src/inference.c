@@ -1,6 +1,5 @@
 /* Runs a batch through a model's steps. */
-#include <string.h>
-
+#include "bytes.h"
 #include "error.h"
 #include "instance.h"
 
@@ -14,10 +13,10 @@ static void fill_padding(const qc_buffer *buffer, uint8_t *arena, size_t part, s
   /* One row's right padding and the next row's left are neighbours, and are filled together. */
   for (size_t row = first < buffer->top ? buffer->top : first;
        row < stop && row < buffer->rows - buffer->bottom; row++) {
-    memset(start + done, buffer->fill, row * buffer->row_bytes + buffer->left - done);
+    qc_fill(start + done, buffer->fill, row * buffer->row_bytes + buffer->left - done);
     done = (row + 1) * buffer->row_bytes - buffer->right;
   }
-  memset(start + done, buffer->fill, stop * buffer->row_bytes - done);
+  qc_fill(start + done, buffer->fill, stop * buffer->row_bytes - done);
 }
 
 /* A buffer that is all padding has bits that its kernel leaves, among those that it writes. */

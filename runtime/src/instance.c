@@ -1,13 +1,12 @@
 /* Creates an instance: checks the CPU, divides its memory, and makes its weights. */
 #include "instance.h"
 
-#include <string.h>
-
+#include "bytes.h"
 #include "cpu.h"
 #include "error.h"
 #include "expand.h"
 
-enum { ALIGNMENT = 64 };
+enum { ALIGNMENT = __STDC_HOSTED__ ? 64 : 16 }; /* a cache line, where there are caches */
 
 /* Where each part of an instance's memory starts, in bytes. */
 typedef struct {
@@ -36,7 +35,7 @@ static memory_map map_memory(const qc_model *model, int threads) {
   return map;
 }
 
-static bool is_thread_count(int threads) { return threads >= 1 && threads <= QC_MAX_THREADS; }
+static bool is_thread_count(int threads) { return threads >= 1 && threads <= QC_POOL_MOST_THREADS; }
 
 size_t qc_memory_bytes(const qc_model *model, int threads) {
   return model && is_thread_count(threads) ? map_memory(model, threads).end + ALIGNMENT - 1 : 0;
@@ -48,7 +47,7 @@ static qc_status check(const qc_model *model, int threads, qc_instance **result)
   if (model->version != QC_PROGRAM_VERSION)
     return qc_fail(QC_BAD_ARGUMENT, "this model and its runtime come from different releases");
   if (!is_thread_count(threads))
-    return qc_fail(QC_BAD_ARGUMENT, "threads must be 1 to %d, not %d", QC_MAX_THREADS, threads);
+    return qc_fail(QC_BAD_ARGUMENT, "threads must be 1 to %d, not %d", QC_POOL_MOST_THREADS, threads);
   for (const qc_feature *feature = model->features; feature->name; feature++)
     if (!qc_cpu_has(feature))
       return qc_fail(QC_UNSUPPORTED_CPU, "this CPU lacks %s, which a build for %s needs",
@@ -74,7 +73,7 @@ qc_status qc_start_threads(qc_instance *instance) {
 static qc_status create(const qc_model *model, int threads, uint8_t *memory, size_t reserved_bytes,
                         qc_instance **result) {
   memory_map map = map_memory(model, threads);
-  memset(memory, 0, map.weights);
+  qc_fill(memory, 0, map.weights);
   qc_instance *instance = (void *)memory;
   instance->model = model;
   instance->threads = threads;
@@ -102,7 +101,8 @@ qc_status qc_create(const qc_model *model, int threads, qc_instance **result) {
   if (status != QC_OK) return status;
   size_t bytes = map_memory(model, threads).end;
   void *memory = qc_port_reserve(bytes);
-  if (!memory) return qc_fail(QC_OUT_OF_RESOURCES, "cannot allocate %zu bytes", bytes);
+  if (!memory)
+    return qc_fail(QC_OUT_OF_RESOURCES, "cannot allocate %zu bytes; qc_create_in takes your own", bytes);
   return create(model, threads, memory, bytes, result);
 }
 

@@ -1,7 +1,6 @@
 /* Fits a photo of any size to a model's input, with the filter that evaluation uses: bicubic, and
    widened when it shrinks. It goes down strips of columns, so that it needs no more than a stack. */
-#include <string.h>
-
+#include "bytes.h"
 #include "error.h"
 #include "program.h"
 
@@ -53,7 +52,8 @@ static void filter_row(const uint8_t *row, int pixel_bytes, int channels, const 
 static void resize(const qc_photo *photo, const axis *across, const axis *down, int channels,
                    uint8_t *pixels, size_t row_bytes) {
   filter columns[STRIP], rows;
-  uint8_t ring[MOST_TAPS][STRIP * MOST_CHANNELS] = {{0}}; /* the latest rows, filtered across */
+  uint8_t ring[MOST_TAPS][STRIP * MOST_CHANNELS]; /* the latest rows, filtered across */
+  qc_fill(ring, 0, sizeof ring);
   for (int left = 0; left < across->outputs; left += STRIP) {
     int count = across->outputs - left < STRIP ? across->outputs - left : STRIP, filtered = 0;
     for (int x = 0; x < count; x++) make_filter(across, left + x, &columns[x]);
@@ -63,7 +63,8 @@ static void resize(const qc_photo *photo, const axis *across, const axis *down, 
       for (; filtered < rows.first + rows.count; filtered++)
         filter_row(photo->pixels + (size_t)filtered * photo->row_bytes, photo->pixel_bytes, channels,
                    columns, count, ring[filtered % MOST_TAPS]);
-      float sums[STRIP * MOST_CHANNELS] = {0};
+      float sums[STRIP * MOST_CHANNELS];
+      qc_fill(sums, 0, sizeof sums);
       for (int i = 0; i < rows.count; i++)
         for (int n = 0; n < STRIP * MOST_CHANNELS; n++)
           sums[n] += rows.weights[i] * ring[(rows.first + i) % MOST_TAPS][n];
@@ -96,7 +97,7 @@ qc_status qc_fit_photo(const qc_model *model, const qc_photo *photo, uint8_t *pi
   axis across = place(model, photo->width, width, step), down = place(model, photo->height, height, step);
   if (across.step > MOST_SHRINKING || down.step > MOST_SHRINKING)
     return qc_fail(QC_BAD_ARGUMENT, "a photo can be shrunk at most %d times", MOST_SHRINKING);
-  memset(pixels, GREY, model->inputs->size);
+  qc_fill(pixels, GREY, model->inputs->size);
   resize(photo, &across, &down, channels, pixels, (size_t)(width * channels));
   if (placement)
     *placement = (qc_placement){(float)across.start, (float)down.start, (float)across.step, (float)down.step};

@@ -1,5 +1,7 @@
 #include "pool.h"
 
+#if __STDC_HOSTED__
+
 /* Spinning covers the gap between two steps; yielding lets a crowded machine get on. */
 enum { SPINS = 2000, YIELDS = 200 };
 
@@ -10,7 +12,7 @@ static void relax(int waited) {
   }
 #if defined(__x86_64__)
   __asm__ volatile("pause");
-#else
+#elif defined(__arm__) || defined(__aarch64__)
   __asm__ volatile("yield");
 #endif
 }
@@ -93,3 +95,4 @@ void qc_pool_stop(qc_pool *pool) {
   qc_port_close(&pool->monitor);
   pool->threads = NULL;
 }
+#endif

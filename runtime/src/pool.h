@@ -2,11 +2,15 @@
 #ifndef QCOMPILE_POOL_H
 #define QCOMPILE_POOL_H
 
-#include <stdatomic.h>
-
 #include "port.h"
+#include "qcompile.h"
 
 typedef void qc_job(const void *context, int part, int parts);
+
+#if __STDC_HOSTED__
+#include <stdatomic.h>
+
+#define QC_POOL_MOST_THREADS QC_MAX_THREADS
 
 /* A zeroed pool has no threads. */
 typedef struct {
@@ -23,6 +27,10 @@ typedef struct {
   int workers;
   qc_port_thread *threads; /* NULL while it is stopped */
 } qc_pool;
+#else
+#define QC_POOL_MOST_THREADS 1
+typedef char qc_pool; /* ports/bare.c stands in for pool.c */
+#endif
 
 /* Starts a worker in each of `count` threads, which the caller owns. False if that fails. */
 bool qc_pool_start(qc_pool *pool, qc_port_thread *threads, int count);

@@ -1,4 +1,4 @@
-/* All that the runtime asks of the system. Each file in ports/ implements it for one platform. */
+/* All that the runtime asks of the system. The files in ports/ implement it. */
 #ifndef QCOMPILE_PORT_H
 #define QCOMPILE_PORT_H
 
@@ -9,8 +9,9 @@
 void *qc_port_reserve(size_t bytes);
 void qc_port_release(void *memory, size_t bytes);
 
-/* One of the words in which the system lists an ARM CPU's features. */
+/* One of the words in which Linux lists the features of a CPU that is not x86. */
 unsigned long qc_port_capabilities(unsigned word);
+enum { QC_NEON = 1 << 1, QC_DOT_PRODUCTS = 1 << 20, QC_I8MM = 1 << 13 /* in the second word */ };
 
 /* A number that changes in the child of a fork, where the parent's threads do not exist. */
 long qc_port_process(void);
@@ -26,7 +27,7 @@ typedef union {
   char bytes[128];
 } qc_port_monitor;
 
-/* Calls the thread's function on a new thread. A port without threads returns false. */
+/* Calls the thread's function on a new thread; false if it cannot. */
 bool qc_port_start(qc_port_thread *thread);
 void qc_port_join(qc_port_thread *thread);
 void qc_port_yield(void);

@@ -9,9 +9,7 @@
 #include <sys/stat.h>
 #include <time.h>
 
-#include "program.h"
-
-const qc_model *QC_MODEL(void);
+#include "tracing.h"
 
 static const char usage[] =
     "usage: run [--threads N] [--trace FILE] [--overwrite] INPUT... OUTPUT...\n"
@@ -67,11 +65,6 @@ static double now(void) {
   return (double)moment.tv_sec + (double)moment.tv_nsec * 1e-9;
 }
 
-static const qc_tensor *tensor(const qc_model *model, int index) {
-  return index < model->input_count ? qc_input(model, index)
-                                    : qc_output(model, index - model->input_count);
-}
-
 static void infer(session *s) {
   if (qc_run(s->instance, (const float *const *)s->tensors, s->tensors + s->model->input_count, 1))
     die("%s", qc_last_error());
@@ -87,12 +80,7 @@ static void describe(const qc_model *model) {
   }
 }
 
-static void trace_step(void *context, int index, const uint8_t *arena) {
-  session *s = context;
-  const qc_step *step = &s->model->steps[index];
-  for (const qc_buffer *b = step->buffers; b < step->buffers + step->buffer_count; b++)
-    fwrite(arena + b->offset, b->row_bytes, b->rows, s->trace);
-}
+static void write_trace(void *file, const uint8_t *bytes, size_t count) { fwrite(bytes, 1, count, file); }
 
 /* Whether every input had another sample. */
 static bool read_sample(session *s, FILE **files, char **paths) {
@@ -211,7 +199,7 @@ int main(int count, char **arguments) {
   for (int i = 0; i < tensors; i++) s.tensors[i] = allocate(tensor(s.model, i)->size, sizeof(float));
   if (trace_path) {
     s.trace = open_file(trace_path, "wb");
-    qc_observe(s.instance, trace_step, &s);
+    qc_observe(s.instance, trace_step, s.trace);
   }
   if (duration > 0) time_model(&s, duration, profile);
   else run_files(&s, arguments + optind);

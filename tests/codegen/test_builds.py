@@ -15,7 +15,7 @@ from qcompile.api.building import lower
 from qcompile.api.verification import verify
 from qcompile.codegen.plan.memory import plan_arena
 from qcompile.codegen.planning import plan_steps
-from qcompile.codegen.targets import INSTRUCTION_SETS, LINUX, Target, find_target
+from qcompile.codegen.targets import INSTRUCTION_SETS, default_target, find_target
 from qcompile.ir import ops
 from qcompile.models import birealnet18, cnn, resnet20
 from qcompile.runtime import ModuleError, load, read_manifest
@@ -210,7 +210,7 @@ def test_every_slower_layer_has_its_reason():
 
 @pytest.mark.parametrize("name", ["x86-alder-lake", "x86-skylake"])
 def test_hosts_between_the_named_targets(name):
-    target = Target(INSTRUCTION_SETS[name], LINUX)
+    target = default_target(INSTRUCTION_SETS[name])
     model = nn.Sequential(
         nn.Conv2d(8, 70, 3), nn.BatchNorm2d(70), nn.Conv2d(70, 9, 2), nn.Conv2d(9, 20, 1)
     )

@@ -21,7 +21,7 @@ from qcompile.codegen.planning import Preferences
 from qcompile.codegen.program import plan_program
 from qcompile.codegen.schedules import default_schedule
 from qcompile.codegen.schedules.tunings import Tuning
-from qcompile.codegen.targets import INSTRUCTION_SETS, LINUX, Target
+from qcompile.codegen.targets import INSTRUCTION_SETS, default_target
 from qcompile.ir import Window, ops
 from qcompile.ir.graph import ancestors
 from qcompile.runtime import read_manifest
@@ -131,7 +131,7 @@ def spread(kernels, count, random):
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_every_kernel_is_exact_on_awkward_shapes(name):
-    target = Target(INSTRUCTION_SETS[name], LINUX)
+    target = default_target(INSTRUCTION_SETS[name])
     require_target(target)
     random = np.random.default_rng(zlib.crc32(name.encode()) + SEED)
     found = kernels_by_name(name).values()

@@ -179,7 +179,7 @@ class MatrixMultiply(Instruction):
 
     name = "usmmla"
     input_dtype, weight_dtype, inputs_per_lane = "uint8", "int8", 8
-    pixels_together = 2
+    pixels_together, adds_vectors = 2, False
     latency, pixel_others = 2, 0.5
 
     def is_available(self) -> bool:

@@ -54,7 +54,9 @@ class Instruction:
     parts_per_slice: ClassVar[int] = 1
     """How many times `add_slice` multiplies."""
     pixels_together: ClassVar[int] = 1
-    """How many pixels one instruction serves. With several it has no `multiply_add`."""
+    """How many pixels one instruction serves."""
+    adds_vectors: ClassVar[bool] = True
+    """False if it has no `multiply_add`, and works through `add_slice` alone."""
     may_unroll: ClassVar[bool] = True
     """False if LLVM, given several slices at once, would load them all first and spill."""
     narrow_dtype: ClassVar[str | None] = None

@@ -28,3 +28,25 @@ class WordMultiply(Instruction):
 
     def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
         return wrapping_add(total, x * cast(w, "int32"))
+
+
+class _Widening(Instruction):
+    """One product to a lane, for the cores that have nothing better for every layer."""
+
+    latency, spare_registers = 1, 2
+
+    def is_available(self) -> bool:
+        return not (self.isa.is_x86 or self.isa.has("neon") or self.isa.has("simd128"))
+
+    def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
+        return wrapping_add(total, cast(x, "int32") * cast(w, "int32"))
+
+
+class WideningBytes(_Widening):
+    name = "mla8"
+    input_dtype = weight_dtype = "int8"
+
+
+class WideningShorts(_Widening):
+    name = "mla16"
+    input_dtype = weight_dtype = "int16"

@@ -14,6 +14,7 @@ from qcompile.ir.ops.arithmetic import (
 )
 from qcompile.ir.ops.codes import Decode, Pack, Round, Threshold
 from qcompile.ir.ops.conv import BitConv, Conv, Convolution
+from qcompile.ir.ops.fixed_point import Rescale
 from qcompile.ir.ops.functions import (
     Divide,
     DivideBy,
@@ -63,6 +64,7 @@ __all__ = [
     "Pooling",
     "Rearrange",
     "Resample",
+    "Rescale",
     "Reshape",
     "Resize",
     "Round",

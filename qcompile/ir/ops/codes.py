@@ -64,7 +64,7 @@ class Round(Elementwise):
     hi: int
 
     def infer(self, x: TensorType) -> TensorType:
-        x.expect(Float)
+        x.expect(Float, Int)
         require(self.hi - self.lo < MAX_LEVELS, f"a code has at most {MAX_LEVELS} levels")
         return TensorType(x.shape, Code(tuple(range(self.lo, self.hi + 1))))
 

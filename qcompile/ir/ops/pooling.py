@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
@@ -12,7 +13,10 @@ from qcompile.ir.window import NO_PADDING, Padding, Window
 
 
 class Pooling(Op):
-    """The maximum or the mean over the input rows and columns that `spans` lists."""
+    """The maximum or the mean over the input rows and columns that `spans` lists.
+
+    A mean of integers is rounded towards zero.
+    """
 
     @property
     def averages(self) -> bool:
@@ -31,10 +35,19 @@ class Pooling(Op):
         return [len(span) for span in self.spans(axis, length)]
 
     def infer(self, x: TensorType) -> TensorType:
-        x.expect(*([Float] if self.averages else [Float, Int, Code]))
+        x.expect(*([Float, Int] if self.averages else [Float, Int, Code]))
         rows, columns = self.spans(0, x.shape[0]), self.spans(1, x.shape[1])
         require(all(rows) and all(columns), "a window covers nothing but padding")
-        return TensorType((len(rows), len(columns), x.channels), x.element)
+        element = x.element
+        if self.averages and isinstance(element, Int):
+            largest = self.most_inputs(x) * max(-element.lo, element.hi)
+            require(largest < 2**31, "a window's sum may overflow")
+            element = Int(min(element.lo, 0), max(element.hi, 0))  # padding may count
+        return TensorType((len(rows), len(columns), x.channels), element)
+
+    def most_inputs(self, x: TensorType) -> int:
+        """How many pixels the largest window covers."""
+        return prod(max(map(len, self.spans(axis, x.shape[axis]))) for axis in (0, 1))
 
     def evaluate(self, node: Node, x: Array) -> Array:
         height, width, _ = node.input.type.shape
@@ -44,6 +57,8 @@ class Pooling(Op):
         if not self.averages:
             return x
         divisors = np.outer(self.divisors(0, height), self.divisors(1, width))
+        if isinstance(node.type.element, Int):
+            return (np.sign(x) * (np.abs(x) // divisors[..., None])).astype(np.int32)
         return x / divisors[..., None].astype(np.float32)
 
 

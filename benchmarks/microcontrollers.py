@@ -3,7 +3,6 @@
 import argparse
 import subprocess
 import tempfile
-from collections import Counter
 from collections.abc import Callable
 from math import prod
 from pathlib import Path
@@ -35,32 +34,28 @@ NETWORKS: dict[str, Callable[[], ir.Graph]] = {
 }
 
 
-def count_instructions(build: Path, x: ir.Array) -> Counter[str]:
-    """By function, for a run over these samples."""
+def count_instructions(build: Path, x: ir.Array) -> int:
+    """Of a whole run over these samples."""
     manifest = qcompile.runtime.read_manifest(build)
     x.tofile(build / "input")
     command = launcher(manifest, build / manifest["program"])(["input", "output"])
     plugin = f"{counter_plugin(build)},log=log"
-    subprocess.run([*command, "-plugin", plugin], cwd=build, check=True, capture_output=True)
-    counts: Counter[str] = Counter()
-    for line in (build / "log").read_text().removesuffix("mark\n").splitlines():
-        _, runs, instructions, symbol, _ = line.split()
-        counts[symbol] += int(runs) * int(instructions)
-    return counts
+    subprocess.run([*command, "-plugin", plugin], cwd=build, check=True, stdout=subprocess.DEVNULL)
+    blocks = (line.split() for line in (build / "log").read_text().splitlines() if line != "mark")
+    return sum(int(runs) * int(instructions) for _, runs, instructions, *_ in blocks)
 
 
-def measure(graph: ir.Graph, core: str, hottest: int) -> dict[str, int]:
+def measure(graph: ir.Graph, core: str) -> dict[str, int]:
     x = np.random.default_rng(0).standard_normal((2, *graph.input_shapes[0]), np.float32)
     with tempfile.TemporaryDirectory() as scratch:
         build = qcompile.build(graph, core, Path(scratch, "build"), mean=0.5, std=0.25)
         if not verify(build, x).passed:
             raise RuntimeError(f"the build for {core} disagrees with the interpreter")
-        counts = count_instructions(build, x) - count_instructions(build, x[:1])
+        instructions = count_instructions(build, x) - count_instructions(build, x[:1])
         manifest = qcompile.runtime.read_manifest(build)
-    print(*(f"  {count:,} in {name}\n" for name, count in counts.most_common(hottest)), end="")
     layers = (node for node in graph.nodes if isinstance(node.op, ir.ops.Convolution))
     return {
-        "instructions": counts.total(),
+        "instructions": instructions,
         "macs": sum(prod(node.type.shape) * node.op.fan_in for node in layers),
         **{key: manifest[key] for key in ("weight_bytes", "flash_bytes", "ram_bytes")},
     }
@@ -70,13 +65,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--cores", nargs="+", choices=PROCESSORS, default=list(PROCESSORS))
-    parser.add_argument("--hottest", type=int, default=0, help="how many functions to list")
     options = parser.parse_args()
     for network in options.networks:
         torch.manual_seed(0)
         graph = NETWORKS[network]()
         for core in options.cores:
-            figures = measure(graph, core, options.hottest)
+            figures = measure(graph, core)
             print(network, core, figures, flush=True)
             update_record("microcontrollers", f"{network}/{core}", figures)
 

@@ -201,8 +201,7 @@ class Variable:
 
     def __init__(self, builder: "Builder", initial: Expr) -> None:
         self._builder = builder
-        self._cell = tirx.decl_buffer((1,), str(initial.ty), "cell", scope="local", layout=None)
-        builder.declarations.append(tirx.AllocBuffer(self._cell))
+        self._cell = builder.allocate(1, str(initial.ty))
         self.value = initial
 
     @property
@@ -267,6 +266,16 @@ class Builder:
         name = tirx.Var("v", value.ty)
         self.emit(tirx.Bind(name, value))
         return name
+
+    def allocate(self, length: int, dtype: str) -> Any:
+        buffer = tirx.decl_buffer((length,), dtype, "cell", scope="local", layout=None)
+        self.declarations.append(tirx.AllocBuffer(buffer))
+        return buffer
+
+    def on_stack(self, length: int, dtype: str) -> Memory:
+        """A short array, for values that a loop's index picks."""
+        # TVM aligns any other length as a vector, and aligning the stack takes a register.
+        return Memory(self, self.allocate(length | 1, dtype))
 
     def variable(self, initial: Expr) -> Variable:
         return Variable(self, initial)

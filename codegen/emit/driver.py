@@ -23,6 +23,8 @@ from qcompile.common.integers import round_up
 from qcompile.ir import Array
 
 CONSTANTS_FILE = "constants.bin"
+LEAD_IN = b"qcompile"
+"""Starts that file, since Clang refuses one whose first bytes look like a byte order mark."""
 # At most, for the instance itself and its alignment; and for each sample's pointer and flag.
 HOSTED_BOOKKEEPING_BYTES, BARE_BOOKKEEPING_BYTES, BYTES_PER_TENSOR = 2048, 144, 12
 
@@ -64,7 +66,7 @@ class Driver:
         yield "/* Compilers cache by the source alone, so it states what it includes:"
         yield f"   {hashlib.sha256(self.constants).hexdigest()} */"
         yield f"static const _Alignas({self._alignment}) uint8_t constants[] = {{"
-        yield f'#embed "{CONSTANTS_FILE}" if_empty(0)\n}};\n'
+        yield f'#embed "{CONSTANTS_FILE}" clang::offset({len(LEAD_IN)}) if_empty(0)\n}};\n'
         arities = {
             call.function: len(call.operands)
             for call in [*self._calls, *self._program.setups.values()]

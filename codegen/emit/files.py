@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qcompile import ir
-from qcompile.codegen.emit.driver import CONSTANTS_FILE, Driver, kernel_symbol
+from qcompile.codegen.emit.driver import CONSTANTS_FILE, LEAD_IN, Driver, kernel_symbol
 from qcompile.codegen.emit.linker import Toolchain
 from qcompile.codegen.emit.llvm import compile_functions
 from qcompile.codegen.emit.manifest import describe
@@ -27,7 +27,7 @@ def emit(program: Program, folder: Path, name: str, static: bool = False) -> Non
     driver = Driver(program, name)
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
-        (scratch / CONSTANTS_FILE).write_bytes(driver.constants)
+        (scratch / CONSTANTS_FILE).write_bytes(LEAD_IN + driver.constants)
         (scratch / DRIVER).write_text(driver.source)
         objects, modules = zip(*_write_objects(program, name, scratch), strict=True)
         toolchain = Toolchain(program.target, scratch, name)

@@ -14,6 +14,7 @@ from qcompile.codegen.tir import (
     Builder,
     Expr,
     cast,
+    intrinsic,
     is_next,
     join,
     like,
@@ -21,6 +22,7 @@ from qcompile.codegen.tir import (
     minimum,
     ramp,
     reinterpret,
+    select,
     splat,
     take,
 )
@@ -115,6 +117,10 @@ def _store_bits(buffer: Buffer, lanes: Lanes, masks: list[Expr]) -> None:
             mask = mask & (ramp(lanes.block * width, width) < channels)
         if width == 1:
             word = cast(mask, "uint8")
+        elif lanes.step.isa.has("mve"):  # LLVM would compare its lanes one by one
+            weights = join([splat(1 << n, 1, "int32") for n in range(width)])
+            chosen = select(mask, weights, like(weights, 0))
+            word = cast(intrinsic("vector.reduce.add", "int32", chosen), f"uint{bits}")
         else:
             clear = [splat(False, width, "bool")] * (bits // width - 1)
             word = reinterpret(join([mask, *clear]), f"uint{bits}")

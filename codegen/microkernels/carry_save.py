@@ -62,14 +62,14 @@ class CarrySave(PopcountKernel):
         return {cell: join([part.value for part in cells]) for cell, cells in totals.items()}
 
     def _add(self, k: Builder, total: Expr, ones: Expr, twos: Expr) -> Expr:
-        def halves_added(x: Expr, bits: int, mask: int) -> Expr:
-            return k.let((x & like(x, mask)) + (x >> like(x, bits) & like(x, mask)))
+        def high_halves(x: Expr, bits: int, mask: int) -> Expr:
+            return x >> like(x, bits) & like(x, mask)
 
-        def by_nibble(x: Expr) -> Expr:
-            pairs = k.let(x - (x >> like(x, 1) & like(x, 0x55555555)))
-            return halves_added(pairs, 2, 0x33333333)
-
-        by_byte = halves_added(k.let(by_nibble(ones) + by_nibble(twos) * 2), 4, 0x0F0F0F0F)
+        ones, twos = (k.let(x - high_halves(x, 1, 0x55555555)) for x in (ones, twos))
+        # In a nibble, the high pair's count weighs four, where it should weigh one.
+        high = high_halves(ones, 2, 0x33333333) + high_halves(twos, 2, 0x33333333) * 2
+        by_nibble, low = k.let(ones + twos * 2 - high * 3), like(ones, 0x0F0F0F0F)
+        by_byte = k.let((by_nibble & low) + high_halves(by_nibble, 4, 0x0F0F0F0F))
         if self.isa.has("dsp"):
             return intrinsic("arm.usada8", "uint32", by_byte, like(by_byte, 0), total)
         return total + (by_byte * like(by_byte, 0x01010101) >> like(by_byte, 24))

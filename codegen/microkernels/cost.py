@@ -51,6 +51,7 @@ class InnerLoop:
     restart_cycles: float = 0  # in each tile, if the loop is run several times
     stage_cycles: float = 0  # of the input stage, over the whole layer
     registers_per_block: int = 1
+    passes: int = 1  # over the window, each of which holds a share of those registers
     weight_registers: float = 1  # that stay occupied for each register of a block
     pixel_registers: int = 1  # for each pixel's inputs
     spare_registers: int = 1
@@ -71,7 +72,7 @@ class InnerLoop:
     ) -> Iterator[TileShape]:
         """Every tile that fits the registers."""
         for blocks in range(1, min(layer_blocks, self.most_blocks) + 1):
-            registers = blocks * self.registers_per_block
+            registers = blocks * ceil_div(self.registers_per_block, self.passes)
             free = isa.registers - self.spare_registers - int(registers * self.weight_registers)
             # For ARM, LLVM loads every pixel's input before it uses the first.
             per_pixel = registers + self.pixel_registers * (not isa.is_x86)

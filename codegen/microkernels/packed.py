@@ -11,7 +11,7 @@ import numpy as np
 from qcompile.codegen.microkernels.cost import InnerLoop
 from qcompile.codegen.microkernels.direct import Direct
 from qcompile.codegen.storage.operands import Weights
-from qcompile.codegen.tir import Builder, Expr, Memory, join, like, reinterpret, splat
+from qcompile.codegen.tir import Builder, Expr, Memory, cast, divide, join, like, reinterpret, splat
 from qcompile.ir import Array
 
 UNPACKING_INSTRUCTIONS = 4  # to broadcast, shift, mask and subtract
@@ -35,14 +35,11 @@ class Packed(Direct):
             return False
         is_even = not np.diff(self.conv.codebook.levels[0], 2).any()
         return (
-            self.conv.weight_bits in (1, 2, 4)
-            and is_even
-            and self._piece >= 4
-            and super().applies()
+            self.conv.weight_bits in (1, 2, 4) and is_even and self.piece >= 4 and super().applies()
         )
 
     @property
-    def _piece(self) -> int:
+    def piece(self) -> int:
         """The bytes that hold one vector of weights."""
         return self.width * self.instruction.inputs_per_lane * self.conv.weight_bits // 8
 
@@ -52,16 +49,17 @@ class Packed(Direct):
         return replace(
             loop,
             block_bytes=loop.block_bytes * self.conv.weight_bits // 8,
-            weight_others=UNPACKING_INSTRUCTIONS * self.instruction.parts_per_slice,
+            weight_others=loop.weight_others
+            + UNPACKING_INSTRUCTIONS * self.instruction.parts_per_slice,
             spare_registers=loop.spare_registers + UNPACKING_INSTRUCTIONS,
         )
 
     def pack(self) -> Weights:
         indices = self.arrange(self.conv.codebook.indices)
-        return Weights(pack_pieces(indices, self.conv.weight_bits, self._piece).view(np.uint32))
+        return Weights(pack_pieces(indices, self.conv.weight_bits, self.piece).view(np.uint32))
 
     def slice_of(self, k: Builder, number: Expr) -> Memory:
-        words = self._piece // 4 * self.instruction.parts_per_slice
+        words = self.piece // 4 * self.instruction.parts_per_slice
         return _Unpacking(k.memory(self.weights, "uint32").at(number * words), self)
 
 
@@ -72,15 +70,17 @@ class _Unpacking(Memory):
         self._words, self._kernel = words, kernel
 
     def load(self, index: Expr, lanes: int = 1) -> Expr:
-        bits, (lowest, second, *_) = (
-            self._kernel.conv.weight_bits,
-            self._kernel.conv.codebook.levels[0],
-        )
-        count = lanes * bits // 32
-        words = self._words.load(index * bits // 32, count)
-        shifts = join([splat(shift, count, "uint32") for shift in range(0, 8, bits)])
-        words = join([words] * (8 // bits)) >> shifts
-        if self._kernel.isa.is_scalar:  # four bytes at a time, offset so that none carries
+        kernel = self._kernel
+        bits, (lowest, second, *_) = kernel.conv.weight_bits, kernel.conv.codebook.levels[0]
+        if kernel.instruction.adds_vectors:
+            count = lanes * bits // 32
+            shifts = join([splat(shift, count, "uint32") for shift in range(0, 8, bits)])
+            words = join([self._words.load(index * bits // 32, count)] * (8 // bits)) >> shifts
+        else:  # one lane's weights, which all lie in one run
+            run, start = divide(index, kernel.piece)
+            shifts = splat(cast(run * bits, "uint32"), lanes // 4)
+            words = self._words.load(divide(start, 4)[0], lanes // 4) >> shifts
+        if kernel.isa.is_scalar:  # four bytes at a time, offset so that none carries
             words = (words & like(words, EACH_BYTE * ((1 << bits) - 1))) * int(second - lowest)
             words += like(words, EACH_BYTE * (int(lowest) + 128))
             return reinterpret(words ^ like(words, EACH_BYTE * 128), "int8")

@@ -100,10 +100,12 @@ class ProductKernel(Microkernel):
             others=parts * instruction.others,
             latency=parts * instruction.latency,
             pixel_others=0 if self.isa.is_x86 else parts * instruction.pixel_others,
+            weight_others=parts * instruction.weight_others,
             pixels_together=instruction.pixels_together,
             weight_loads=parts,
             pixel_registers=instruction.pixel_registers,
             registers_per_block=instruction.registers,
+            passes=instruction.passes,
             spare_registers=instruction.spare_registers,
         )
         if not (instruction.narrow_dtype and run):

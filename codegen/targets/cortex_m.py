@@ -120,7 +120,8 @@ BARE_METAL = register_platform(
         "bare-metal",
         ("thumb",),
         ("bare.c",),
-        lambda isa: f"thumb{PROCESSORS[isa.llvm_cpu].version}-none-{_abi(isa)}",
+        # LLVM calls the EABI's arithmetic routines only if the triple has all four parts.
+        lambda isa: f"thumb{PROCESSORS[isa.llvm_cpu].version}-unknown-none-{_abi(isa)}",
         _zig_flags,
         _llvm_options,
         is_hosted=False,

@@ -93,7 +93,7 @@ def test_mistakes_get_one_message(cli, trained):
 
 
 def test_methods_and_passes_are_listed_with_options(cli):
-    assert re.search(r"dorefa +layers w=2 a=2 +Uniform levels", cli("methods"))
+    assert re.search(r"dorefa +layers w=2 a=2 rescale=True +Uniform levels", cli("methods"))
     assert re.search(r"absorb-flatten +lowering +least_channels=16", cli("passes"))
 
 

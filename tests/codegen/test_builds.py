@@ -13,9 +13,10 @@ import qcompile
 from qcompile import QCompileError, ir
 from qcompile.api.building import lower
 from qcompile.api.verification import verify
+from qcompile.codegen.emit import files
 from qcompile.codegen.plan.memory import plan_arena
 from qcompile.codegen.planning import plan_steps
-from qcompile.codegen.targets import INSTRUCTION_SETS, default_target, find_target
+from qcompile.codegen.targets import INSTRUCTION_SETS, LINUX, default_target, find_target
 from qcompile.ir import ops
 from qcompile.models import birealnet18, cnn, resnet20
 from qcompile.runtime import ModuleError, load, read_manifest
@@ -39,11 +40,12 @@ def test_building_twice_gives_the_same_bytes(small, target):
     assert {"libmodel.so", "model.h", "run", "manifest.json", "model.py"} <= set(first)
 
 
-@pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.parametrize("target", [x for x in ALL_TARGETS if find_target(x).platform == LINUX])
 def test_a_build_needs_only_an_old_libc(small, target):
     library = (qcompile.build(small, target, "build") / "libmodel.so").read_bytes()
     assert set(re.findall(rb"lib\w+\.so\.\d", library)) <= {b"libc.so.6", b"libpthread.so.0"}
-    assert max(int(minor) for minor in re.findall(rb"GLIBC_2\.(\d+)", library)) <= 17
+    newest = max(int(minor) for minor in re.findall(rb"GLIBC_2\.(\d+)", library))
+    assert newest <= (27 if target.startswith("riscv") else 17)  # RISC-V's first
     assert b"TVM" not in library
 
 
@@ -103,6 +105,19 @@ def test_users_names_stay_out_of_the_c():
     assert build.module.manifest["layers"][0]["name"] == "*/ #error é"
     with pytest.raises(QCompileError, match="letters, digits and _ only"):
         qcompile.build(qcompile.freeze(prepared(model, x)), name="a(void);")
+
+
+@pytest.mark.parametrize("mark", [b"\xfe\xff", b"\xff\xfe", b"\xef\xbb\xbf", b"+/v"])
+def test_weights_may_start_like_a_byte_order_mark(small, monkeypatch, mark):
+    class Marked(files.Driver):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.constants[: len(mark)] = mark
+            expected.append(bytes(self.constants))
+
+    expected = []
+    monkeypatch.setattr(files, "Driver", Marked)
+    assert (qcompile.build(small, "x86") / "libmodel.so").read_bytes().count(expected[0]) == 1
 
 
 def test_a_model_past_the_memory_limit_is_refused():
@@ -173,7 +188,7 @@ def test_weights_are_stored_at_their_real_width(method, bits):
     ("method", "target", "expected"),
     [
         ("xnor", "x86-avx512", "popcount-words"),
-        ("xnor", "x86", "popcount-nibbles"),
+        ("xnor", "x86", "popcount-nibble-pairs"),
         ("xnor", "armv7", "popcount-bytes"),
         ("dorefa:w=1,a=2", "x86-avx512", "popcount-words"),
         ("dorefa:w=1,a=2", "arm-dotprod", "popcount-pairs"),

@@ -83,7 +83,9 @@ def test_patterns_of_common_models(block, method):
     assert set(build.kernels[1:-1]) == {{"xnor": "popcount"}.get(method, method)}
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith("retinanet")])
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if not name.startswith(("retinanet", "unet"))]
+)
 def test_built_in_classifiers_fit_their_data(name):
     deep = name.startswith(("resnet", "plain", "bireal"))
     model = MODELS[name](shape=(2, 17, 20), classes=7, **({"width": 4} if deep else {}))

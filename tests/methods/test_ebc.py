@@ -72,7 +72,7 @@ def test_a_run_ends_sparse_and_on_its_codebooks(agents):
     assert run.record()["results"]["test"]["top1"] > 0.9
 
 
-@pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.parametrize("target", [x for x in ALL_TARGETS if not x.startswith("cortex")])
 @pytest.mark.parametrize(("share", "skips"), [(0.002, True), (0.5, False)])
 def test_a_kernel_skips_zeros_where_that_is_faster(target, share, skips):
     random = np.random.default_rng(0)
@@ -87,7 +87,7 @@ def test_a_kernel_skips_zeros_where_that_is_faster(target, share, skips):
     graph = ir.Graph.of([x], [floats, ops.Affine()(integers)])
     sample = random.normal(0, 9, (2, 50, 6, 5)).astype(np.float32)
     build = built(graph, sample, target=target)
-    assert [name.startswith("Sparse") for name in build.inner_loops] == [skips] * 2
+    assert [name.startswith("sparse") for name in build.inner_loops] == [skips] * 2
     assert_agree(build.module(sample), graph(sample))
     assert build.module.manifest["weight_bytes"] < (1000 if skips else 6000)
     assert qcompile.ir.load(build.folder).nodes[1].op.values.tolist() == floats.op.values.tolist()

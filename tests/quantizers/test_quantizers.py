@@ -16,7 +16,7 @@ def real(quantizer, x):
 
 
 def slope(quantizer, x):
-    x = x.clone().requires_grad_()
+    x = torch.nn.Parameter(x.clone())
     real(quantizer, x).sum().backward()
     return x.grad
 

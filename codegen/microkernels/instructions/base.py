@@ -55,6 +55,10 @@ class Instruction:
     """How many times `add_slice` multiplies."""
     pixels_together: ClassVar[int] = 1
     """How many pixels one instruction serves."""
+    weight_order: ClassVar[tuple[int, ...] | None] = None
+    """The order in which one lane's weights are stored, if it is not that of their inputs."""
+    passes: ClassVar[int] = 1
+    """How many times `summing` runs its body, each time for a share of a block's lanes."""
     adds_vectors: ClassVar[bool] = True
     """False if it has no `multiply_add`, and works through `add_slice` alone."""
     may_unroll: ClassVar[bool] = True
@@ -66,6 +70,7 @@ class Instruction:
     # For the cost model, of one `multiply_add` on one register.
     multiplies: float = 1
     others: ClassVar[float] = 0
+    weight_others: ClassVar[float] = 0  # to prepare a register of weights, for all pixels
     pixel_others: ClassVar[float] = 1  # to broadcast a pixel's inputs, where loads cannot
     latency: ClassVar[int] = 4
     spare_registers: ClassVar[int] = 1

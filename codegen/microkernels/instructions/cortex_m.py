@@ -8,6 +8,7 @@ from qcompile.codegen.tir import (
     Builder,
     Expr,
     Memory,
+    dtype_of,
     intrinsic,
     join,
     like,
@@ -18,11 +19,14 @@ from qcompile.codegen.tir import (
 
 
 class _ScalarSums(Instruction):
-    """Each lane's sum is a variable of its own, so that it stays in an ordinary register."""
+    """Each lane's sum stays in an ordinary register.
+
+    There are too few of those for a whole block, so the window is read once for each pair of lanes.
+    """
 
     input_dtype = weight_dtype = "int8"
     adds_vectors = may_unroll = False
-    latency = 1
+    latency, passes, spare_registers = 1, 4, 3
 
     def prepared(self, k: Builder, values: Expr) -> list[Expr]:
         """A slice of inputs, or one lane's weights, as the operands of `add_products`."""
@@ -33,14 +37,25 @@ class _ScalarSums(Instruction):
 
     @contextmanager
     def summing(self, k: Builder, sums: TileSums) -> Iterator[None]:
-        totals = [total for pixel in sums for total in pixel]
-        self._lanes = {
-            total: [k.variable(take(total.value, n, 1)) for n in range(self.width)]
-            for total in totals
-        }
-        yield
-        for total in totals:
-            total.value = join([lane.value for lane in self._lanes[total]])
+        stored = {total: k.on_stack(self.width, "int32") for pixel in sums for total in pixel}
+        for total, array in stored.items():
+            array.store(0, total.value)
+        count = self.width // self.passes
+        # LLVM unrolls a loop that has no vector in it, and then runs out of registers. Where the
+        # core has no vectors, one that holds the sums costs nothing.
+        self._together = count if self.isa.is_scalar else 1
+        with k.loop(k.hidden(self.passes)) as number:
+            self._firsts = [k.let(number * count) + n for n in range(0, count, self._together)]
+            self._cells = {
+                total: [k.variable(array.load(first, self._together)) for first in self._firsts]
+                for total, array in stored.items()
+            }
+            yield
+            for total, array in stored.items():
+                for first, cell in zip(self._firsts, self._cells[total], strict=True):
+                    array.store(first, cell.value)
+        for total, array in stored.items():
+            total.value = array.load(0, self.width)
 
     def add_slice(
         self, k: Builder, sums: TileSums, inputs: Sequence[Memory], weights: Sequence[Memory]
@@ -48,12 +63,16 @@ class _ScalarSums(Instruction):
         depth = self.inputs_per_lane
         pixels = [self.prepared(k, pixel.load(0, depth)) for pixel in inputs]
         for number, block in enumerate(weights):
-            for lane in range(self.width):
-                operands = self.prepared(k, block.load(lane * depth, depth))
-                for totals, pixel in zip(sums, pixels, strict=True):
-                    total = self._lanes[totals[number]][lane]
-                    for x, w in zip(pixel, operands, strict=True):
-                        total.value = self.add_products(total.value, x, w)
+            for n, first in enumerate(self._firsts):
+                cells = [self._cells[totals[number]][n] for totals in sums]
+                parts = [[take(c.value, i, 1) for i in range(self._together)] for c in cells]
+                for lane in range(self._together):
+                    operands = self.prepared(k, block.load((first + lane) * depth, depth))
+                    for half, w in enumerate(operands):
+                        for totals, pixel in zip(parts, pixels, strict=True):
+                            totals[lane] = k.let(self.add_products(totals[lane], pixel[half], w))
+                for cell, totals in zip(cells, parts, strict=True):
+                    cell.value = join(totals)
 
 
 class DualMultiply(_ScalarSums):
@@ -61,7 +80,7 @@ class DualMultiply(_ScalarSums):
 
     name = "smlad"
     inputs_per_lane = 4
-    multiplies, others, pixel_others = 2, 2, 2
+    multiplies, weight_others, pixel_others, pixel_registers = 2, 2, 8, 2
 
     def is_available(self) -> bool:
         return self.isa.has("dsp") and self.isa.is_scalar
@@ -75,13 +94,26 @@ class DualMultiply(_ScalarSums):
         return intrinsic("arm.smlad", "int32", x, w, total)
 
 
+class DualMultiplyOfShorts(DualMultiply):
+    """Inputs that are stored as shorts take twice the memory, and need no widening."""
+
+    name = "smlad16"
+    input_dtype = "int16"
+    pixel_others = 4
+    weight_order = (0, 2, 1, 3)
+
+    def prepared(self, k: Builder, values: Expr) -> list[Expr]:
+        if dtype_of(values) == "int8":
+            return super().prepared(k, values)
+        return [k.let(reinterpret(take(values, n, 2), "int32")) for n in (0, 2)]
+
+
 class HeliumDotProduct(_ScalarSums):
     """`vmlava` adds all sixteen products of two vectors to a scalar."""
 
     name = "vmlava"
     inputs_per_lane = 16
     multiplies, others = 4, 3  # a register of sums stands for four scalars, each with its weights
-    spare_registers = 3  # leaves room for one pixel, since the sums take eight scalar registers
 
     def is_available(self) -> bool:
         return self.isa.has("mve")

@@ -22,7 +22,7 @@ void qemu_plugin_register_vcpu_syscall_cb(plugin_id id, void *callback);
 void qemu_plugin_register_atexit_cb(plugin_id id, void *callback, void *context);
 int qemu_plugin_version = 1;
 
-enum { INLINE_ADD = 0, GETPPID = 173, LONGEST_INSTRUCTION = 4 };
+enum { INLINE_ADD = 0, GETPPID = 173 };
 
 typedef struct block {
   struct block *next;
@@ -38,7 +38,10 @@ static FILE *log_file;
 static void on_translation(plugin_id id, void *translated) {
   size_t count = qemu_plugin_tb_n_insns(translated);
   const char *symbol = qemu_plugin_insn_symbol(qemu_plugin_tb_get_insn(translated, 0));
-  block *b = malloc(sizeof *b + count * LONGEST_INSTRUCTION);
+  size_t bytes = 0;
+  for (size_t i = 0; i < count; i++)
+    bytes += qemu_plugin_insn_size(qemu_plugin_tb_get_insn(translated, i));
+  block *b = malloc(sizeof *b + bytes);
   *b = (block){blocks, qemu_plugin_tb_vaddr(translated), 0, symbol && *symbol ? symbol : "?", count};
   for (size_t i = 0; i < count; i++) {
     void *instruction = qemu_plugin_tb_get_insn(translated, i);

@@ -7,6 +7,8 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import platform_tables
+import post_training_table
 import speed_tables
 from records import MISSING, markdown, read_record
 
@@ -152,6 +154,9 @@ TABLES: dict[str, Callable[[], str]] = {
         {"AP": ("ap", ".3f"), "AP50": ("ap50", ".3f")} | BYTES,
     ),
     **speed_tables.TABLES,
+    "microcontrollers": platform_tables.microcontrollers,
+    "web": platform_tables.web,
+    "post-training": post_training_table.table,
     "kernels": partial(
         by_cpu,
         "kernels",

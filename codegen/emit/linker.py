@@ -42,14 +42,14 @@ class Toolchain:
         return self._compile(RUNTIME / "tools" / source, model, cache=True)
 
     def shared_library(self, objects: Sequence[str], symbols: Iterable[str]) -> str:
-        """Its name. It exports `symbols` and nothing else."""
+        """Its name. It exports `symbols` alone; on macOS, where Zig takes no list, kernels too."""
         system = self.target.platform.name
         out = SHARED_LIBRARIES[system]
         if system == "windows":
             listing = "EXPORTS\n" + "".join(f"{symbol}\n" for symbol in symbols)
             flags = [self._written("exports.def", listing), f"-Wl,--out-implib,{IMPORT_LIBRARY}"]
         elif system == "macos":
-            flags = [f"-Wl,-install_name,@rpath/{out}"]  # all else is hidden already
+            flags = [f"-Wl,-install_name,@rpath/{out}"]
         else:
             script = self._written("exports.map", f"{{ global: {'; '.join(symbols)}; local: *; }};")
             flags = [f"-Wl,-soname,{out}", f"-Wl,--version-script={script}", "-Wl,-z,defs"]

@@ -37,9 +37,7 @@ class Direct(ProductKernel):
 
     def arrange(self, values: Array, zero: int = 0) -> Array:
         shaped = values.reshape(-1, *self.filters.shape[1:])
-        arranged = self.filters.arrange(shaped, self.instruction.inputs_per_lane, zero)
-        order = self.instruction.weight_order
-        return arranged.take(order, -1) if order else arranged
+        return self.instruction.arrange(self.filters, shaped, zero)
 
     @cached_property
     def _first_run(self) -> int | None:

@@ -4,7 +4,7 @@ from qcompile.codegen.targets.base import InstructionSet, Platform, register_pla
 
 OLDEST_GLIBC = "2.17"
 OLDEST_RISCV_GLIBC = "2.27"
-OLDEST_ANDROID = 24
+OLDEST_ANDROID = 29  # the first with native thread-local variables
 _PORTS = ("linux.c", "posix.c")
 
 

@@ -8,5 +8,5 @@ find_package(model CONFIG REQUIRED)
 add_executable(firmware.elf main.c board.c)
 target_compile_options(firmware.elf PRIVATE -Os -ffreestanding)
 target_link_options(firmware.elf PRIVATE
-  -nostartfiles -Wl,--gc-sections -Wl,-e,reset -Wl,-T,${CMAKE_CURRENT_SOURCE_DIR}/board.ld)
+  -Os -nostartfiles -Wl,--gc-sections -Wl,-e,reset -Wl,-T,${CMAKE_CURRENT_SOURCE_DIR}/board.ld)
 target_link_libraries(firmware.elf PRIVATE qcompile::model)

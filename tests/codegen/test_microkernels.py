@@ -120,7 +120,8 @@ def assert_all_verify(kernels, target, seed):
     emit(plan_program(ir.Graph.of(inputs, outputs), target, preferences), folder, "model")
     ran = [layer["inner_loop"] for layer in read_manifest(folder)["layers"]]
     assert ran == [kernel.name for kernel in kernels]
-    assert not [check for check in verify(folder, samples=2).tensors if check.wrong]
+    wrong = [check.label for check in verify(folder, samples=2).tensors if check.wrong]
+    assert not wrong, [ir.load(folder).nodes[int(x[1:].split()[0])].input.name for x in wrong]
 
 
 def spread(kernels, count, random):

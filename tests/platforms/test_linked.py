@@ -1,4 +1,4 @@
-"""macOS and Android builds are read here, since no Mac or phone runs them."""
+"""Builds that nothing here can run are read instead."""
 
 import re
 
@@ -42,7 +42,8 @@ def test_a_macos_library_exports_the_api_and_needs_only_the_system(graph, target
     assert library.header.cpu_type == program.header.cpu_type
     assert library.header.cpu_type.name == cpu
     exported = {entry.symbol.name[1:] for entry in library.dyld_info.exports}
-    assert exported - {"_mh_dylib_header", "__dso_handle"} == API
+    kernels = {name for name in exported if name.startswith("qc_model_kernel")}
+    assert exported - kernels - {"_mh_dylib_header", "__dso_handle"} == API
     needed = {x.name for x in library.libraries}
     assert needed == {"@rpath/libmodel.dylib", "/usr/lib/libSystem.B.dylib"}
     assert [path.path for path in program.rpaths] == ["@loader_path"]
@@ -62,3 +63,9 @@ def test_an_android_library_exports_the_api_and_suits_a_shared_object(graph):
     assert {name for name in exported if not name.startswith("qc_")} == set()
     in_code = [r for x in objects for r in x.relocations if r.section.name.startswith(".text")]
     assert in_code and not [r for r in in_code if "UABS" in r.type.name or "TLSLE" in r.type.name]
+
+
+def test_a_windows_library_for_arm_exports_the_api(graph):
+    library = lief.parse(qcompile.build(graph, "arm", "build", os="windows") / "model.dll")
+    assert library.header.machine.name == "ARM64"
+    assert {entry.name for entry in library.get_export().entries} >= API

@@ -19,7 +19,7 @@ from support import REPOSITORY, Lambda, built, prepared, require, require_target
 def test_the_reported_ram_covers_the_stack(digits_graph, target):
     build = built(digits_graph, target=target)
     build.module(np.zeros((1, 1, 8, 8), np.float32))
-    stack = int(build.module.remarks.removeprefix("stack bytes:"))
+    stack = int(build.module.remarks.partition("stack bytes:")[2])
     header = (build.folder / "model.h").read_text()
     arena = int(header.partition("#define QC_MODEL_MEMORY_BYTES")[2])
     assert 0 < build.module.manifest["ram_bytes"] - arena - stack < 1024

@@ -113,5 +113,7 @@ def test_the_module_finds_the_boxes_that_the_command_line_does(cli):
     cli("run", "web", "photo.png", "--min-score", 0.2, "--out", "boxes.npy")
     expected = np.load("boxes.npy")
     assert len(expected) >= 2
-    np.testing.assert_allclose([list(box.values()) for box in printed["boxes"]], expected, atol=0.1)
-    assert "Float32Array" in printed["refusals"][0] and "NaN" in printed["refusals"][1]
+    columns = "left", "top", "right", "bottom", "label", "score"
+    boxes = [[box[column] for column in columns] for box in printed["boxes"]]
+    np.testing.assert_allclose(boxes, expected, atol=0.01)
+    assert "Float32Array" in printed["refusals"][0] and "not finite" in printed["refusals"][1]

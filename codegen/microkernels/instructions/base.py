@@ -10,6 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from qcompile.codegen.microkernels.filters import FilterBlocks
 from qcompile.codegen.targets import InstructionSet
 from qcompile.codegen.tir import (
     Builder,
@@ -55,8 +56,6 @@ class Instruction:
     """How many times `add_slice` multiplies."""
     pixels_together: ClassVar[int] = 1
     """How many pixels one instruction serves."""
-    weight_order: ClassVar[tuple[int, ...] | None] = None
-    """The order in which one lane's weights are stored, if it is not that of their inputs."""
     passes: ClassVar[int] = 1
     """How many times `summing` runs its body, each time for a share of a block's lanes."""
     adds_vectors: ClassVar[bool] = True
@@ -89,6 +88,10 @@ class Instruction:
     def is_exact_for(self, ranges: Ranges) -> bool:
         """Asked only of integer instructions."""
         return _fits(ranges.inputs, self.input_dtype) and _fits(ranges.weights, self.weight_dtype)
+
+    def arrange(self, filters: FilterBlocks, values: Array, zero: int = 0) -> Array:
+        """Weights in the order in which it reads them; the last axis holds one lane's."""
+        return filters.arrange(values, self.inputs_per_lane, zero)
 
     def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
         """`x` and `w` hold `inputs_per_lane` neighbouring elements for each lane of `total`."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from qcompile.codegen.microkernels.filters import FilterBlocks
 from qcompile.codegen.microkernels.instructions.base import Instruction, TileSums
 from qcompile.codegen.tir import (
     Builder,
@@ -16,6 +17,7 @@ from qcompile.codegen.tir import (
     splat,
     take,
 )
+from qcompile.ir import Array
 
 
 class _ScalarSums(Instruction):
@@ -100,7 +102,10 @@ class DualMultiplyOfShorts(DualMultiply):
     name = "smlad16"
     input_dtype = "int16"
     pixel_others = 4
-    weight_order = (0, 2, 1, 3)
+
+    def arrange(self, filters: FilterBlocks, values: Array, zero: int = 0) -> Array:
+        """Widening takes every other weight, and must give neighbours."""
+        return super().arrange(filters, values, zero).take((0, 2, 1, 3), -1)
 
     def prepared(self, k: Builder, values: Expr) -> list[Expr]:
         if dtype_of(values) == "int8":

@@ -115,7 +115,7 @@ class WinogradArithmetic(ProductKernel):
         if self._is_gapless:
             values = np.pad(values, [(0, 0), (0, 0), (0, self.horizontal.spare_inputs), (0, 0)])
         shaped = values.reshape(-1, *self._filters.shape[1:])
-        return self._filters.arrange(shaped, self.instruction.inputs_per_lane)
+        return self.instruction.arrange(self._filters, shaped)
 
     def _transformed(self, packed: Array) -> Array:
         """As [block and product, vertical phase, phase, slice, part, lane, input]."""

@@ -20,7 +20,11 @@ PEER = "onnxruntime-web@1.31.1"
 PEER_MODELS = ("onnxruntime-float", "onnxruntime-int8")
 # Each case, and the builds that race its peers.
 RACES = {
-    "resnet18-224x224": {"int8": "resnet18-224x224", "bireal": "bireal18-224x224"},
+    "resnet18-224x224": {
+        "int8": "resnet18-224x224",
+        "bireal": "bireal18-224x224",
+        "bireal-int8": "bireal18-224x224",
+    },
     "mobilenet2-224x224": {"int8": "mobilenet2-224x224"},
 }
 

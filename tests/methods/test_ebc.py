@@ -89,7 +89,8 @@ def test_a_kernel_skips_zeros_where_that_is_faster(target, share, skips):
     build = built(graph, sample, target=target)
     assert [name.startswith("sparse") for name in build.inner_loops] == [skips] * 2
     assert_agree(build.module(sample), graph(sample))
-    assert build.module.manifest["weight_bytes"] < (1000 if skips else 6000)
+    two_bits_each = (48 * 450 + 32 * 200) // 4  # with the filters filled up to whole blocks
+    assert build.module.manifest["weight_bytes"] < (1000 if skips else 1.05 * two_bits_each)
     assert qcompile.ir.load(build.folder).nodes[1].op.values.tolist() == floats.op.values.tolist()
 
 

@@ -1,0 +1,82 @@
+"""Builds torchvision's convolutional models and forty of timm's, and compares each with PyTorch.
+
+It needs an environment that has torchvision and timm beside qcompile, and carries on where it
+stopped. Weights are random, so nothing is downloaded.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from fnmatch import fnmatch
+from functools import partial
+
+import numpy as np
+import timm
+import torch
+from networks import settled
+from records import read_record, update_record
+from torchvision import models
+
+import qcompile
+from qcompile.errors import QCompileError
+
+SIDE = 128
+MOST_PARAMETERS = 70e6  # larger ones only repeat the layers of their smaller relatives
+MOST_ERROR = 1e-3  # relative to the largest output
+TRANSFORMERS = ("vit", "swin", "maxvit")
+TIMM = """
+    cs3darknet_focus_s cspresnet50 darknet17 densenetblur121d dla34 dpn68 ecaresnet26t
+    efficientnet_lite0 ese_vovnet19b_dw fbnetc_100 gernet_s ghostnet_100 hardcorenas_a hgnetv2_b0
+    hrnet_w18_small inception_v4 lcnet_050 legacy_seresnet18 mixnet_s mnasnet_small
+    mobilenetv1_100 mobilenetv3_small_100 mobilenetv4_conv_small mobileone_s0 nf_resnet26
+    regnetx_002 regnetz_005 repghostnet_050 repvgg_a0 res2net50_26w_4s resnest14d resnetblur18
+    resnetv2_50 rexnet_100 selecsls42b skresnet18 spnasnet_100 tf_efficientnetv2_b0 tinynet_e
+    xception41
+""".split()  # noqa: SIM905
+
+
+def makers() -> dict[str, Callable[[], torch.nn.Module]]:
+    classifiers = [x for x in models.list_models(models) if not x.startswith(TRANSFORMERS)]
+    found = {name: partial(models.get_model, name) for name in classifiers}
+    for name in models.list_models(models.segmentation):
+        found[name] = partial(models.get_model, name, weights_backbone=None)
+    found = {f"torchvision/{name}": make for name, make in found.items() if is_small(name)}
+    return found | {f"timm/{name}": partial(timm.create_model, name) for name in TIMM}
+
+
+def is_small(name: str) -> bool:
+    weights = next(iter(models.get_model_weights(name)))
+    return weights.meta["num_params"] <= MOST_PARAMETERS
+
+
+def outcome(make: Callable[[], torch.nn.Module], side: int) -> dict[str, str]:
+    torch.manual_seed(0)
+    x = torch.randn(4, 3, side, side)
+    model = settled(make(), x).eval()
+    with torch.no_grad():
+        expected = model(x[:1])
+    expected = (expected["out"] if isinstance(expected, dict) else expected).numpy()
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            graph = qcompile.freeze(qcompile.prepare(model, x[:1], "float").eval())
+            actual = qcompile.runtime.load(qcompile.build(graph, out=scratch))(x[:1].numpy())
+    except Exception as error:
+        kind = "refused" if isinstance(error, QCompileError) else "raw exception"
+        return {"outcome": kind, "reason": str(error).partition("\n")[0]}
+    matches = np.abs(actual - expected).max() <= MOST_ERROR * np.abs(expected).max()
+    return {"outcome": "matches" if matches else "wrong"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--again", default="", help="a pattern of the names to run once more")
+    again = parser.parse_args().again
+    for name, make in makers().items():
+        if name not in read_record("sweep") or fnmatch(name, again):
+            result = outcome(make, 299 if "inception" in name else SIDE)
+            print(name, result, flush=True)
+            update_record("sweep", name, result)
+
+
+if __name__ == "__main__":
+    main()

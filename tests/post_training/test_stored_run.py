@@ -20,6 +20,6 @@ def test_it_builds_and_reports(cli):
 
 
 def test_training_goes_on_with_its_plan(cli):
-    cli("train", "--init", RUN, "--steps", 2, "--out", "next")
+    cli("train", "--init", RUN, "--epochs", 1, "--out", "next")
     layers = qcompile.ir.summarize(Run(Path("next")).graph())["layers"]
     assert [layer["weight_bits"] for layer in layers] == [8, 4, 4, 8]

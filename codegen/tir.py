@@ -43,6 +43,8 @@ def ramp(start: Expr, lanes: int) -> Expr:
 
 
 def cast(x: Expr, dtype: str) -> Expr:
+    if isinstance(x, int):
+        return tirx.const(x, dtype)
     return x if dtype_of(x) == dtype else tirx.Cast(vector_type(dtype, lanes_of(x)), x)
 
 

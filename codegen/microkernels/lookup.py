@@ -13,7 +13,7 @@ from qcompile.codegen.microkernels.base import Microkernel, Tile
 from qcompile.codegen.microkernels.cost import InnerLoop
 from qcompile.codegen.microkernels.filters import FilterBlocks, share_of_rows_inside
 from qcompile.codegen.storage.operands import Weights
-from qcompile.codegen.tir import Expr, Variable, divide, intrinsic, multiply_add, splat
+from qcompile.codegen.tir import Expr, Variable, cast, divide, intrinsic, multiply_add, splat
 from qcompile.common.integers import ceil_div
 from qcompile.ir import F32, Codebook
 from qcompile.ir.types import WORD_BITS, index_bits
@@ -104,7 +104,7 @@ class Lookup(Microkernel):
 
         words, (word, place) = self.weights.packed.shape[3], divide(number, self._per_word)
         first = k.let((row * window.size[1] + column) * words + word)
-        shift = k.let(splat(splat(0, 1, "int32") + place * self._index_bits, width))
+        shift = k.let(splat(cast(place * self._index_bits, "int32"), width))
         weights = k.memory(self.weights, "int32")
         # The permutation ignores the bits above a whole register's index; ours may be fewer.
         mask = splat((1 << self._index_bits) - 1, width, "int32")

@@ -72,7 +72,7 @@ class _Unpacking(Memory):
     def load(self, index: Expr, lanes: int = 1) -> Expr:
         kernel = self._kernel
         bits, (lowest, second, *_) = kernel.conv.weight_bits, kernel.conv.codebook.levels[0]
-        if kernel.instruction.adds_vectors:
+        if lanes > kernel.piece:  # a whole vector, from all the runs
             count = lanes * bits // 32
             shifts = join([splat(shift, count, "uint32") for shift in range(0, 8, bits)])
             words = join([self._words.load(index * bits // 32, count)] * (8 // bits)) >> shifts

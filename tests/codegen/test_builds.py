@@ -180,7 +180,8 @@ def test_weights_are_stored_at_their_real_width(method, bits):
     net = prepared(nn.Sequential(nn.Linear(1024, 320)), torch.randn(2, 1024), method)
     folder = qcompile.build(qcompile.freeze(net), out="build")
     stored = json.loads((folder / "manifest.json").read_text())["weight_bytes"]
-    assert 0 <= stored - 1024 * 320 * bits / 8 < 5000
+    least = 1024 * 320 * bits / 8
+    assert least <= stored < least * 32 / 30 + 5000  # a lookup kernel may use 30 bits of a word
     assert (folder / "libmodel.so").stat().st_size < stored + 30_000
 
 

@@ -100,6 +100,7 @@ def test_an_unreadable_image_is_named(cli, workers, cut):
 
 def test_images_are_not_held_in_memory():
     image_folders("d", side=128, count=50)
+    load_data("d").train.load(np.arange(1))  # so that Pillow's imports are not counted
     tracemalloc.start()
     data = load_data("d")
     assert sum(len(labels) for _, labels in data.train.batches(2)) == 100

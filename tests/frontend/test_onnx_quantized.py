@@ -110,7 +110,8 @@ def test_the_operator_form_of_onnx_runtimes_quantizer(per_channel):
             return next(self.batches, None)
 
     options = {"per_channel": per_channel, "activation_type": quantization.QuantType.QUInt8}
+    options["reduce_range"] = True  # or ONNX Runtime's own sums saturate on a CPU without VNNI
     form = quantization.QuantFormat.QOperator
     quantization.quantize_static("float.onnx", "q.onnx", Reader(), form, **options)
     graph = assert_matches_runtime("q.onnx", x, tolerance=0.02)
-    assert widths(graph) == [(8, 8)] * 3
+    assert set(widths(graph)) <= {(7, 8), (8, 8)} and len(widths(graph)) == 3

@@ -28,6 +28,8 @@ from qcompile.passes import run_passes
 from qcompile.passes.lowering import FoldBatchNorm, FoldScales, MergeAffines
 
 Engine = Callable[[Array], Any]
+SATURATES = "vnni" not in Path("/proc/cpuinfo").read_text()
+"""Without VNNI the peers' int8 sums saturate, unless the weights have seven bits."""
 
 
 def load(file: Path, threads: int) -> Engine:
@@ -64,8 +66,7 @@ def write_onnx_int8(source: Path, samples: Array, out: Path, for_arm: bool = Fal
         def get_next(self) -> Any:
             return next(feeds, None)
 
-    # Without VNNI its x86 sums saturate, unless the weights have seven bits.
-    saturates = not for_arm and "vnni" not in Path("/proc/cpuinfo").read_text()
+    saturates = SATURATES and not for_arm
     kind = quantization.QuantType.QInt8 if for_arm else quantization.QuantType.QUInt8
     quantization.quant_pre_process(source, out, skip_symbolic_shape=True)
     quantization.quantize_static(
@@ -77,7 +78,10 @@ def write_openvino_int8(source: Path, samples: Array, out: Path) -> None:
     model, data = openvino.Core().read_model(source), nncf.Dataset(list(samples[:, None]))
     with redirect_stdout(sys.stderr):
         # Correcting biases takes most of NNCF's time, and changes no kernel.
-        settings = nncf.AdvancedQuantizationParameters(disable_bias_correction=True)
+        settings = nncf.AdvancedQuantizationParameters(
+            disable_bias_correction=True,
+            overflow_fix=nncf.OverflowFix.ENABLE if SATURATES else None,
+        )
         model = nncf.quantize(model, data, subset_size=len(samples), advanced_parameters=settings)
     openvino.save_model(model, out, compress_to_fp16=False)
 

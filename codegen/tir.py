@@ -162,12 +162,18 @@ def is_next(a: Expr, b: Expr, distance: int) -> bool:
 class Memory:
     """An array of one type, addressed in elements."""
 
-    def __init__(self, builder: "Builder", buffer: Any, start: Expr = 0) -> None:
-        self._builder, self._buffer, self._start = builder, buffer, start
+    def __init__(self, builder: "Builder", buffer: Any) -> None:
+        self._builder, self._buffer = builder, buffer
+        # Its start is kept as a sum of terms, since TVM's expressions are slow to build and walk.
+        self._terms: dict[Any, int] = {}
+        self._constant = 0
 
     def at(self, offset: Expr) -> "Memory":
         """The same array from `offset` on."""
-        return Memory(self._builder, self._buffer, self._start + offset)
+        moved = Memory(self._builder, self._buffer)
+        moved._terms = dict(self._terms)
+        moved._constant = self._constant + _add_terms(offset, 1, moved._terms)
+        return moved
 
     def load(self, index: Expr, lanes: int = 1) -> Expr:
         return tirx.BufferLoad(self._buffer, [self._place(index, lanes)])
@@ -178,8 +184,8 @@ class Memory:
 
     def _place(self, index: Expr, lanes: int) -> Expr:
         """In 64 bits and with its constant last, so that neighbours share one address register."""
-        terms: dict[Any, int] = {}
-        constant = _add_terms(self._start, 1, terms) + _add_terms(index, 1, terms)
+        terms = dict(self._terms)
+        constant = self._constant + _add_terms(index, 1, terms)
         key = tuple((hash(part), factor) for part, factor in terms.items())
         if key not in self._builder.addresses:
             parts = (cast(part, "int64") * factor for part, factor in terms.items())

@@ -200,14 +200,14 @@ class NibblePairs(NibbleLookup):
         tables, weights = k.table(_tables()), k.memory(self.weights, "uint8")
         self.prefetch_weights(tile, (row * per_row + first) >> 1, ceil_div(self._run, 2))
         sums = [[splat(0, width, "uint8") for _ in tile.blocks] for _ in offsets]
+        firsts = ((b * self.conv.window.size[0] + row) * per_row + first for b in tile.blocks)
+        blocks = [weights.at((at * self.stored_planes + plane) * width) for at in firsts]
+        pairs = [memory.at(first) for memory in offsets]
         for number in range(self._run):
-            firsts = (
-                (b * self.conv.window.size[0] + row) * per_row + first + number for b in tile.blocks
-            )
-            places = ((at * self.stored_planes + plane) * width for at in firsts)
-            nibbles = [k.let(weights.load(place, width)) for place in places]
-            for totals, memory in zip(sums, offsets, strict=True):
-                offset = k.let(cast(memory.load(first + number), "int32"))
+            place = number * self.stored_planes * width
+            nibbles = [k.let(block.load(place, width)) for block in blocks]
+            for totals, pair in zip(sums, pairs, strict=True):
+                offset = k.let(cast(pair.load(number), "int32"))
                 table = k.let(
                     join([k.let(tables.load(offset, TABLE_BYTES))] * (width // TABLE_BYTES))
                 )

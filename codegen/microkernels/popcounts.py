@@ -280,7 +280,7 @@ class WordPopcount(PopcountKernel):
     @cached_property
     def inner_loop(self) -> InnerLoop:
         can_count = self.isa.has("avx512vpopcntdq") or (self.isa.has("zbb") and self.isa.is_scalar)
-        loop = self.loop_of(3 if can_count else 12)
+        loop = self.loop_of(3 if can_count else 13)
         return replace(loop, visited_rows=share_of_rows_inside(self.node))
 
     def count(self, tile: Tile, read: Reader) -> Cells:

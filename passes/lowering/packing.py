@@ -28,9 +28,11 @@ class PackBits(LoweringPass):
         codes = node.input.input
         bitconv = ops.BitConv(conv.weight, conv.window, conv.groups)
         packed = bitconv(ops.Pack()(codes), name=node.name)
-        ratio = self.estimate(packed) / self.estimate(node)
         takes_signs = len(codes.type.levels) == 2 or codes.type.levels == (-1, 0, 1)
-        if ratio <= 1 or (conv.weight_bits == 1 and takes_signs):
+        if conv.weight_bits == 1 and takes_signs:
+            return packed
+        ratio = self.estimate(packed) / self.estimate(node)
+        if ratio <= 1:
             return packed
         if ratio == inf:
             return replace(node, note="it has too many bit planes for popcounts")

@@ -86,7 +86,7 @@ def duels() -> str:
         ]
         for case, ours, rival in DUELS
     )
-    return markdown(["Speed-up", *settings], rows)
+    return markdown(["Speed-up", *settings], (row for row in rows if any(row[1:])))
 
 
 def times() -> str:
@@ -109,7 +109,8 @@ def times() -> str:
         ]
         for case, engine in others
     )
-    return "\n".join([*tables, markdown(["Least ms", *settings], rows)])
+    ran = (row for row in rows if any(row[1:]))
+    return "\n".join([*tables, markdown(["Least ms", *settings], ran)])
 
 
 def sizes() -> str:
@@ -135,20 +136,21 @@ def peaks() -> str:
 
 
 def cost_model() -> str:
-    speed, errors = read_record("speed"), {}
+    speed, groups = read_record("speed"), {}
     for row, build in read_record("builds").items():
         vectors, case, precision = row.split("/")
         if measured := speed.get(f"{vectors}/1/{case}", {}).get("times", {}).get(precision):
-            whole = abs(build["estimated_ms"] / measured["min_ms"] - 1)
-            group = errors.setdefault(vectors + GROUPS[CASES[case].held_out], [])
-            group.append((whole, build["layer_error"]))
+            group = groups.setdefault(vectors + GROUPS[CASES[case].held_out], [])
+            group.append((build["estimated_ms"] / measured["min_ms"], build["layer_error"]))
     rows = []
-    for group, pairs in errors.items():
-        whole, layers = zip(*pairs, strict=True)
-        figures = median(whole), max(whole), median(layers), max(layers)
-        rows.append([group, len(pairs), *(f"{x:.0%}" for x in figures)])
-    headings = ["builds", "whole build: median", "worst", "layer by layer: median", "worst"]
-    return markdown(["Error of the estimate", *headings], rows)
+    for group, pairs in groups.items():
+        ratios, layers = zip(*pairs, strict=True)
+        whole = [abs(ratio - 1) for ratio in ratios]
+        scaled = [abs(ratio / median(ratios) - 1) for ratio in ratios]
+        cells = (f"{median(errors):.0%} ({max(errors):.0%})" for errors in (whole, layers, scaled))
+        rows.append([group, len(pairs), *cells])
+    headings = ["builds", "whole build", "layer by layer", "whole build, scaled"]
+    return markdown(["Median (worst) error", *headings], rows)
 
 
 def arm_cycles() -> dict[str, dict[str, dict[str, float]]]:

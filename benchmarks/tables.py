@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import coverage_tables
 import platform_tables
 import post_training_table
 import speed_tables
@@ -83,6 +84,12 @@ def agreement() -> str:
     return markdown(["Layer", *headings], rows) + accuracy
 
 
+def beside_parent(columns: dict[str, tuple[str, str]], *rows: tuple[str, str, str]) -> str:
+    """Each row is a label, a study and its row, since a float parent is a study of its own."""
+    cells = ([label, *(cell(*row, *c) for c in columns.values())] for label, *row in rows)
+    return markdown(["", *columns], cells)
+
+
 def plain_table(benchmark: str, first: str, columns: dict[str, Callable[[Any], object]]) -> str:
     rows = read_record(benchmark).items()
     return markdown([first, *columns], ([k, *(f(x) for f in columns.values())] for k, x in rows))
@@ -153,7 +160,22 @@ TABLES: dict[str, Callable[[], str]] = {
         },
         {"AP": ("ap", ".3f"), "AP50": ("ap50", ".3f")} | BYTES,
     ),
+    "camvid": partial(
+        beside_parent,
+        {"mIoU, %": ("miou", ".1%"), "pixel accuracy, %": ("pixel_accuracy", ".1%")} | BYTES,
+        ("float", "camvid-float", "float"),
+        ("4-bit", "camvid", "w4a4"),
+    ),
+    "lsq": partial(
+        beside_parent,
+        TOP1 | BYTES,
+        ("float", "cifar10-float", "converged"),
+        ("`lsq:w=4,a=4`", "lsq-cifar10", "w4a4"),
+        ("`lsq:w=2,a=2`", "lsq-cifar10", "w2a2"),
+    ),
     **speed_tables.TABLES,
+    "sweep": coverage_tables.sweep,
+    "onnx-models": coverage_tables.onnx_models,
     "microcontrollers": platform_tables.microcontrollers,
     "web": platform_tables.web,
     "post-training": post_training_table.table,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from cache import Files, add_cache_option
 from cases import CASES
-from records import update_record
+from records import cpu_name, update_record
 
 import qcompile
 from qcompile.api.verification import verify
@@ -54,6 +54,7 @@ def race(case: str, cache: Path, scratch: Path) -> dict[str, Any]:
     return {
         "min_ms": {k: round(v["ms"], 2) for k, v in results.items()},
         "extra_bytes": extra_bytes,
+        "cpu": cpu_name(),
     }
 
 

@@ -127,7 +127,7 @@ def quantize_graph(graph: ir.Graph, batches: Iterable[Batch], settings: Settings
         warnings.warn(
             f"the quantized model is expected to lose {report['estimated_drop']:.0f} points; "
             "try more bits or bytes, a budget of accuracy, or fine-tuning with lsq",
-            stacklevel=2,
+            stacklevel=5,  # past two decorators, to the caller of `quantize`
         )
     metadata = {**graph.metadata, REPORT_KEY: report}
     return replace(trial, graph=replace(trial.graph, metadata=metadata))

@@ -72,8 +72,9 @@ def test_four_bits_beat_plain_rounding_and_compile_exactly():
 
 def test_agreement_is_measured_on_every_fifth_sample():
     model = residual_net()
-    with pytest.warns(UserWarning, match="expected to lose"):
+    with pytest.warns(UserWarning, match="expected to lose") as caught:
         graph = qcompile.quantize(model, X, "2/2")
+    assert caught[-1].filename == __file__
     held_out = X[4::5]
     same = graph(held_out.numpy()).argmax(1) == model(held_out).argmax(1).numpy()
     assert report(graph)["agreement"] == pytest.approx(same.mean())

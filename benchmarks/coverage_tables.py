@@ -4,7 +4,7 @@ from collections import Counter
 
 from records import markdown, read_record
 
-OUTCOMES = ("matches", "refused", "raw exception", "wrong")
+OUTCOMES = ("matches", "within rounding", "refused", "raw exception", "wrong")
 
 
 def sweep() -> str:

@@ -19,10 +19,12 @@ from torchvision import models
 
 import qcompile
 from qcompile.errors import QCompileError
+from qcompile.ir import Array
 
 SIDE = 128
 MOST_PARAMETERS = 70e6  # larger ones only repeat the layers of their smaller relatives
 MOST_ERROR = 1e-3  # relative to the largest output
+MOST_ROUNDING = 5  # times PyTorch's own, since deep random networks magnify every rounding error
 TRANSFORMERS = ("vit", "swin", "maxvit")
 TIMM = """
     cs3darknet_focus_s cspresnet50 darknet17 densenetblur121d dla34 dpn68 ecaresnet26t
@@ -49,13 +51,17 @@ def is_small(name: str) -> bool:
     return weights.meta["num_params"] <= MOST_PARAMETERS
 
 
+@torch.no_grad()
+def output_of(model: torch.nn.Module, x: torch.Tensor) -> Array:
+    y = model(x)
+    return (y["out"] if isinstance(y, dict) else y).numpy()
+
+
 def outcome(make: Callable[[], torch.nn.Module], side: int) -> dict[str, str]:
     torch.manual_seed(0)
     x = torch.randn(4, 3, side, side)
     model = settled(make(), x).eval()
-    with torch.no_grad():
-        expected = model(x[:1])
-    expected = (expected["out"] if isinstance(expected, dict) else expected).numpy()
+    expected = output_of(model, x[:1])
     try:
         with tempfile.TemporaryDirectory() as scratch:
             graph = qcompile.freeze(qcompile.prepare(model, x[:1], "float").eval())
@@ -63,8 +69,12 @@ def outcome(make: Callable[[], torch.nn.Module], side: int) -> dict[str, str]:
     except Exception as error:
         kind = "refused" if isinstance(error, QCompileError) else "raw exception"
         return {"outcome": kind, "reason": str(error).partition("\n")[0]}
-    matches = np.abs(actual - expected).max() <= MOST_ERROR * np.abs(expected).max()
-    return {"outcome": "matches" if matches else "wrong"}
+    if np.abs(actual - expected).max() <= MOST_ERROR * np.abs(expected).max():
+        return {"outcome": "matches"}
+    exact = output_of(model.double(), x[:1].double())
+    ratio = np.abs(actual - exact).max() / np.abs(expected - exact).max()
+    kind = "within rounding" if ratio <= MOST_ROUNDING else "wrong"
+    return {"outcome": kind, "reason": f"{ratio:.1f} times as far from float64 as PyTorch is"}
 
 
 def main() -> None:

@@ -77,7 +77,7 @@ def inference() -> dict[str, float]:
     times = interleaved({name: partial(module, x.numpy()) for name, (module, x) in calls.items()})
     ms = {name: figures["min_ms"] for name, figures in times.items()}
     return {
-        "Bi-Real-18: seconds to build": seconds,
+        "Bi-Real-18: seconds to import TVM and build": seconds,
         "Bi-Real-18: megabytes of weights": bireal.manifest["weight_bytes"] / 1e6,
         "Bi-Real-18: megabytes resident in `run`": resident_megabytes(build),
         "Bi-Real-18: time at 10 times the batch": ms["batch"] / ms["one"],

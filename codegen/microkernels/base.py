@@ -2,7 +2,7 @@
 
 Output channels lie across a vector's lanes, and a vector of them is a block. The inner loop takes
 a slice of the window at a time: a few input channels, at one tap. It broadcasts the slice of each
-pixel and combines it with a vector of weights, so no sum ever has to cross lanes.
+pixel and combines it with a vector of weights, so sums need not cross lanes.
 """
 
 from __future__ import annotations

@@ -185,6 +185,15 @@ def test_weights_are_stored_at_their_real_width(method, bits):
     assert (folder / "libmodel.so").stat().st_size < stored + 30_000
 
 
+@pytest.mark.parametrize("target", ["x86", "x86-avx512", "arm"])
+@pytest.mark.parametrize("classes", [2, 10])
+def test_a_classifiers_weights_are_not_padded_to_a_vector(target, classes):
+    net = prepared(nn.Sequential(nn.Linear(2048, classes)), torch.randn(2, 2048), "float")
+    folder = qcompile.build(qcompile.freeze(net), target, "build")
+    stored = json.loads((folder / "manifest.json").read_text())["weight_bytes"]
+    assert 0 <= stored - 2048 * classes * 4 < 1000
+
+
 @pytest.mark.parametrize(
     ("method", "target", "expected"),
     [

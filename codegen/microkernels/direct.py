@@ -24,7 +24,7 @@ class Direct(ProductKernel):
     family = "direct"
 
     def applies(self) -> bool:
-        return self.is_exact() and self._first_run != 0
+        return self.is_exact() and not self.reads_spare_floats and self._first_run != 0
 
     @cached_property
     def filters(self) -> FilterBlocks:

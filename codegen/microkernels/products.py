@@ -79,6 +79,12 @@ class ProductKernel(Microkernel):
             Ranges(self.stored_range, self.weight_range)
         )
 
+    @property
+    def reads_spare_floats(self) -> bool:
+        """Past the last channel may lie a NaN or an infinity, which no zero weight cancels."""
+        has_spare = self.node.input.type.channels % self.instruction.slice_depth != 0
+        return self.instruction.is_float and has_spare and not self.input_format.encoding.gapless
+
     def initial_sum(self, tile: Tile, block: Expr) -> Expr:
         """Zero, less what the shift of the stored inputs will add."""
         if not (zero := self.encoding.zero):

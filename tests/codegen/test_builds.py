@@ -12,6 +12,7 @@ from torch import nn
 import qcompile
 from qcompile import QCompileError, ir
 from qcompile.api.building import lower
+from qcompile.api.execution import Runner
 from qcompile.api.verification import verify
 from qcompile.codegen.emit import files
 from qcompile.codegen.plan.memory import plan_arena
@@ -21,7 +22,7 @@ from qcompile.ir import ops
 from qcompile.models import birealnet18, cnn, resnet20
 from qcompile.runtime import ModuleError, load, read_manifest
 from qcompile.runtime.loader import host_architecture
-from support import ALL_TARGETS, built, compiled, prepared, require_target
+from support import ALL_TARGETS, Lambda, built, compiled, prepared, require_target
 
 
 @pytest.fixture(scope="module")
@@ -242,3 +243,14 @@ def test_hosts_between_the_named_targets(name):
     x = torch.randn(2, 8, 6, 6)
     graph = qcompile.freeze(prepared(model, x, ["xnor", "int8:layers=3"]))
     assert built(graph, x, target=target).kernels == ["popcount", "popcount", "int8"]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_an_infinity_in_a_padding_channel_reaches_no_sum(size):
+    require_target("arm")  # which reads floats in pairs
+    layers = {"first": nn.Conv2d(3, 33, 1), "second": nn.Conv2d(33, 64, size)}
+    gains = torch.linspace(1, 2, 33).view(-1, 1, 1)  # zero in the padding, whose log is infinite
+    model = Lambda(lambda self, x: self.second((self.first(x).square() * gains).log()), **layers)
+    x = torch.randn(2, 3, 12, 12)
+    folder = qcompile.build(qcompile.freeze(prepared(model, x, "float")), "arm", "build")
+    np.testing.assert_allclose(Runner(folder)(x.numpy()), model(x).detach(), atol=0.01)

@@ -33,7 +33,11 @@ class WinogradArithmetic(ProductKernel):
         self.horizontal: Axis = axis(window.size[1], window.stride[1], patch[1])
 
     def applies(self) -> bool:
-        if self.conv.window.dilation != (1, 1) or self.has_levels_by_filter:
+        if (
+            self.conv.window.dilation != (1, 1)
+            or self.has_levels_by_filter
+            or self.reads_spare_floats
+        ):
             return False
         most = MOST_PRODUCTS if self.vertical.is_plain else MOST_ACCURATE_PRODUCTS
         for each, length in zip(

@@ -91,6 +91,10 @@ class TransformedInputs:
             else None
             for each in self.addends.T
         ]
+        if self.dtype == "float32" and (spare := patch_size - size):
+            # The rest of a slice has zero weights, but those would not cancel a stale NaN.
+            with k.loop(axis.products * self.patches) as number:
+                into.store(number * patch_size + size, splat(0, spare, self.dtype))
         with k.loop(self.patches) as patch, k.loop(ceil_div(size, lanes)) as part:
             at = k.let(tile_start(part, lanes, size))
             first = k.let(tile_start(patch, axis.outputs, self.node.type.shape[1]) * size + at)

@@ -99,14 +99,13 @@ def test_an_unreadable_image_is_named(cli, workers, cut):
 
 
 def test_images_are_not_held_in_memory():
-    image_folders("d", side=128, count=50)
-    load_data("d").train.load(np.arange(1))  # so that Pillow's imports are not counted
+    image_folders("d", side=128, count=250)  # far more than any machine's threads read ahead
     tracemalloc.start()
     data = load_data("d")
-    assert sum(len(labels) for _, labels in data.train.batches(2)) == 100
+    assert sum(len(labels) for _, labels in data.train.batches(2)) == 500
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 100 * 128 * 128 * 3 / 2
+    assert peak < 500 * 128 * 128 * 3 / 2
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import json
 import re
 import subprocess
 from dataclasses import replace
@@ -180,9 +179,11 @@ def test_birealnet18_is_binary_small_and_fused():
 def test_weights_are_stored_at_their_real_width(method, bits):
     net = prepared(nn.Sequential(nn.Linear(1024, 320)), torch.randn(2, 1024), method)
     folder = qcompile.build(qcompile.freeze(net), out="build")
-    stored = json.loads((folder / "manifest.json").read_text())["weight_bytes"]
-    least = 1024 * 320 * bits / 8
-    assert least <= stored < least * 32 / 30 + 5000  # a lookup kernel may use 30 bits of a word
+    manifest = read_manifest(folder)
+    stored, least = manifest["weight_bytes"], 1024 * 320 * bits / 8
+    has_lookup = manifest["layers"][0]["inner_loop"] == "lookup"
+    unused = least * 2 / 30 if has_lookup and bits == 1 else 0  # AVX2's fills 30 bits of a word
+    assert 0 <= stored - least < 5000 + unused
     assert (folder / "libmodel.so").stat().st_size < stored + 30_000
 
 
@@ -191,8 +192,7 @@ def test_weights_are_stored_at_their_real_width(method, bits):
 def test_a_classifiers_weights_are_not_padded_to_a_vector(target, classes):
     net = prepared(nn.Sequential(nn.Linear(2048, classes)), torch.randn(2, 2048), "float")
     folder = qcompile.build(qcompile.freeze(net), target, "build")
-    stored = json.loads((folder / "manifest.json").read_text())["weight_bytes"]
-    assert 0 <= stored - 2048 * classes * 4 < 1000
+    assert 0 <= read_manifest(folder)["weight_bytes"] - 2048 * classes * 4 < 1000
 
 
 @pytest.mark.parametrize(

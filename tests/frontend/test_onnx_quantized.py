@@ -114,4 +114,4 @@ def test_the_operator_form_of_onnx_runtimes_quantizer(per_channel):
     form = quantization.QuantFormat.QOperator
     quantization.quantize_static("float.onnx", "q.onnx", Reader(), form, **options)
     graph = assert_matches_runtime("q.onnx", x, tolerance=0.02)
-    assert set(widths(graph)) <= {(7, 8), (8, 8)} and len(widths(graph)) == 3
+    assert widths(graph) == ([(8, 8)] * 3 if per_channel else [(8, 8), (7, 8), (7, 8)])

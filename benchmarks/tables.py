@@ -34,11 +34,14 @@ def cell(study: str, row: str, key: str = "top1", form: str = ".2%") -> str:
     return (format(mean(values), form) + each).replace("%", "")
 
 
+def studies_table(columns: dict[str, tuple[str, str]], *rows: tuple[str, str, str]) -> str:
+    """Each row is a label, a study and one of that study's rows."""
+    cells = ([label, *(cell(*row, *c) for c in columns.values())] for label, *row in rows)
+    return markdown(["", *columns], cells)
+
+
 def study_table(study: str, rows: dict[str, str], columns: dict[str, tuple[str, str]]) -> str:
-    return markdown(
-        ["", *columns],
-        ([label, *(cell(study, row, *c) for c in columns.values())] for row, label in rows.items()),
-    )
+    return studies_table(columns, *((label, study, row) for row, label in rows.items()))
 
 
 def quoted(*names: str) -> dict[str, str]:
@@ -82,12 +85,6 @@ def agreement() -> str:
     headings = ["density", "share of edges firing", "agreement without edges", "with them"]
     accuracy = f"\nCompiled test accuracy: {cell('cibcnn-mnist', 'cibcnn')}%.\n"
     return markdown(["Layer", *headings], rows) + accuracy
-
-
-def beside_parent(columns: dict[str, tuple[str, str]], *rows: tuple[str, str, str]) -> str:
-    """Each row is a label, a study and its row, since a float parent is a study of its own."""
-    cells = ([label, *(cell(*row, *c) for c in columns.values())] for label, *row in rows)
-    return markdown(["", *columns], cells)
 
 
 def plain_table(benchmark: str, first: str, columns: dict[str, Callable[[Any], object]]) -> str:
@@ -161,13 +158,13 @@ TABLES: dict[str, Callable[[], str]] = {
         {"AP": ("ap", ".3f"), "AP50": ("ap50", ".3f")} | BYTES,
     ),
     "camvid": partial(
-        beside_parent,
+        studies_table,
         {"mIoU, %": ("miou", ".1%"), "pixel accuracy, %": ("pixel_accuracy", ".1%")} | BYTES,
         ("float", "camvid-float", "float"),
         ("4-bit", "camvid", "w4a4"),
     ),
     "lsq": partial(
-        beside_parent,
+        studies_table,
         TOP1 | BYTES,
         ("float", "cifar10-float", "converged"),
         ("`lsq:w=4,a=4`", "lsq-cifar10", "w4a4"),

@@ -44,7 +44,7 @@ def sums_of_bytes(isa: InstructionSet, counts: Expr) -> Expr:
             return intrinsic("aarch64.neon.udot", "uint32x4", zeros, register, like(register, 1))
         return intrinsic(add_pairs, "uint32x4", intrinsic(add_pairs, "uint16x8", register))
 
-    return by_register(isa.block_width // isa.lanes, widen, counts)
+    return by_register(isa.block_registers, widen, counts)
 
 
 class BytePopcount(PopcountKernel):
@@ -87,4 +87,4 @@ class BytePopcount(PopcountKernel):
         def gather(indices: Expr) -> Expr:
             return intrinsic("arm.mve.vldr.gather.offset", "uint8x16", table, indices, *options)
 
-        return by_register(self.width // self.isa.lanes, gather, k.let(x))
+        return by_register(self.isa.block_registers, gather, k.let(x))

@@ -151,8 +151,7 @@ class Gapless(Direct):
 
     def applies(self) -> bool:
         is_plain = self.conv.groups == self.conv.window.dilation[1] == 1
-        has_gaps = self.node.input.type.channels % self.instruction.slice_depth != 0
-        return is_plain and has_gaps and can_be_gapless(self.node.input) and super().applies()
+        return is_plain and self.has_gaps and can_be_gapless(self.node.input) and super().applies()
 
     @cached_property
     def filters(self) -> FilterBlocks:

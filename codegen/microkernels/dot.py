@@ -42,13 +42,8 @@ class Dot(Microkernel):
 
     @property
     def _sums(self) -> int:
-        most = ceil_div(LATENCY, self._registers)
+        most = ceil_div(LATENCY, self.isa.block_registers)
         return max(count for count in range(1, most + 1) if self._slices % count == 0)
-
-    @property
-    def _registers(self) -> int:
-        """That one sum fills."""
-        return self.width // self.isa.lanes
 
     @cached_property
     def inner_loop(self) -> InnerLoop:
@@ -59,7 +54,7 @@ class Dot(Microkernel):
             block_bytes=slices * self.width * 4,
             latency=ceil_div(LATENCY, self._sums),
             finish_instructions=EPILOGUE_INSTRUCTIONS + outputs * (self.width + self._sums),
-            registers_per_block=self._registers,
+            registers_per_block=self.isa.block_registers,
             most_blocks=1,
         )
 

@@ -80,10 +80,16 @@ class ProductKernel(Microkernel):
         )
 
     @property
+    def has_gaps(self) -> bool:
+        """Whether a pixel's channels leave part of their last slice empty."""
+        return self.node.input.type.channels % self.instruction.slice_depth != 0
+
+    @property
     def reads_spare_floats(self) -> bool:
         """Past the last channel may lie a NaN or an infinity, which no zero weight cancels."""
-        has_spare = self.node.input.type.channels % self.instruction.slice_depth != 0
-        return self.instruction.is_float and has_spare and not self.input_format.encoding.gapless
+        return (
+            self.instruction.is_float and self.has_gaps and not self.input_format.encoding.gapless
+        )
 
     def initial_sum(self, tile: Tile, block: Expr) -> Expr:
         """Zero, less what the shift of the stored inputs will add."""

@@ -100,6 +100,11 @@ class InstructionSet:
         """The channels that kernels handle at once: at least a byte's worth of packed bits."""
         return max(8, self.lanes)
 
+    @property
+    def block_registers(self) -> int:
+        """How many registers a block of 32-bit values fills."""
+        return self.block_width // self.lanes
+
 
 @dataclass(frozen=True)
 class Platform:

@@ -144,7 +144,7 @@ class Instruction:
     @property
     def registers(self) -> int:
         """How many a block of sums fills."""
-        return self.width // self.isa.lanes
+        return self.isa.block_registers
 
     @property
     def slice_depth(self) -> int:

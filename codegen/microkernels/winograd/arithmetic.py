@@ -87,8 +87,7 @@ class WinogradArithmetic(ProductKernel):
 
     @cached_property
     def _is_gapless(self) -> bool:
-        has_gaps = self.node.input.type.channels % self.instruction.slice_depth != 0
-        return has_gaps and can_be_gapless(self.node.input)
+        return self.has_gaps and can_be_gapless(self.node.input)
 
     @property
     def _phases(self) -> int:

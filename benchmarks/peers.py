@@ -74,12 +74,13 @@ def write_onnx_int8(source: Path, samples: Array, out: Path, for_arm: bool = Fal
     )
 
 
-def write_openvino_int8(source: Path, samples: Array, out: Path) -> None:
+def write_openvino_int8(source: Path, samples: Array, out: Path, scored: bool = False) -> None:
+    """Correcting biases takes most of NNCF's time and changes no kernel, so only a model whose
+    accuracy is `scored` gets it."""
     model, data = openvino.Core().read_model(source), nncf.Dataset(list(samples[:, None]))
     with redirect_stdout(sys.stderr):
-        # Correcting biases takes most of NNCF's time, and changes no kernel.
         settings = nncf.AdvancedQuantizationParameters(
-            disable_bias_correction=True,
+            disable_bias_correction=not scored,
             overflow_fix=nncf.OverflowFix.ENABLE if SATURATES else None,
         )
         model = nncf.quantize(model, data, subset_size=len(samples), advanced_parameters=settings)

@@ -90,7 +90,8 @@ class Model:
 
     def peer(self, name: str) -> Path:
         file = PEERS[name]
-        convert = peers.write_onnx_int8 if file.endswith(".onnx") else peers.write_openvino_int8
+        openvino = partial(peers.write_openvino_int8, scored=True)
+        convert = peers.write_onnx_int8 if file.endswith(".onnx") else openvino
 
         def write(folder: Path) -> None:
             folder.mkdir()

@@ -12,9 +12,11 @@ from qcompile.codegen.plan.steps import Step
 from qcompile.codegen.schedules.standard import ScheduleFunction, default_schedule, schedule_layer
 from qcompile.codegen.schedules.tunings import Tunings
 from qcompile.codegen.targets import Target
-from qcompile.ir import Graph, Node
+from qcompile.ir import Graph, Node, ops
+from qcompile.ir.ops.attention import multiplications
 
 INSTRUCTIONS_PER_BLOCK = 10  # of a step that is not a convolution, for each vector that it reads
+PRODUCTS_SHARE = 0.8  # of the time of attention
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ def estimated_cycles(step: Step) -> float:
     """The cost model's time for one step, without the steps that are chained into it."""
     if step.choice:
         return step.choice.cycles
+    if not step.source and isinstance(step.head.op, ops.Attention | ops.MatMul):
+        return step.isa.core.cycles(multiplications(step.head) / step.isa.lanes) / PRODUCTS_SHARE
     tensors = [step.head.type, *(node.type for node in step.head.inputs)]
     values = max(tensor.pixels * tensor.channels for tensor in tensors)
     return step.isa.core.cycles(others=values / step.isa.lanes * INSTRUCTIONS_PER_BLOCK)

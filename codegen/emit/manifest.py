@@ -59,6 +59,7 @@ def describe(program: Program, driver: Driver, package: Package, name: str) -> d
                 "writes": [
                     {"node": numbers[b.node], "layout": asdict(b.layout)} for b in step.writes
                 ],
+                **({"reason": step.head.note} if step.head.note and not step.choice else {}),
             }
             for step in steps
         ],

@@ -21,6 +21,7 @@ _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _NORMAL_ARGUMENTS = (-87.0, 87.0)  # between these, exp is a normal float
 _ALL_ARGUMENTS = (-104.0, 89.0)  # beyond these, it is zero or infinite
+_SHARE_ARGUMENTS = (-60.0, inf)
 _LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 _ERF_SATURATION = 3.925  # from here on, erf rounds to 1
 # A least-squares fit of erf(x) / x as a ratio of polynomials in x * x. Its error is 2e-8.
@@ -57,15 +58,25 @@ def clip(k: Builder, x: Expr, lo: float, hi: float) -> Expr:
 
 
 def exponential(k: Builder, x: Expr, saturates: bool = False) -> Expr:
-    """2^n * exp(r), with x = n ln 2 + r. If it `saturates`, it stays within the normal floats."""
-    x = k.let(clip(k, k.let(x), *(_NORMAL_ARGUMENTS if saturates else _ALL_ARGUMENTS)))
+    """If it `saturates`, it stays within the normal floats."""
+    return _exponential(k, x, _NORMAL_ARGUMENTS if saturates else _ALL_ARGUMENTS)
+
+
+def share_of_largest(k: Builder, x: Expr) -> Expr:
+    """exp of what is never positive. Its products cannot become subnormal, which is slow."""
+    return _exponential(k, x, _SHARE_ARGUMENTS)
+
+
+def _exponential(k: Builder, x: Expr, limits: tuple[float, float]) -> Expr:
+    """2^n * exp(r), with x = n ln 2 + r."""
+    x = k.let(clip(k, k.let(x), *limits))
     shifted = k.let(multiply_add(x, like(x, 1 / log(2)), like(x, ROUNDER)))
     minus_n = k.let(like(x, ROUNDER) - shifted)
     r = multiply_add(minus_n, like(x, _LN2_HIGH), x)
     r = k.let(multiply_add(minus_n, like(x, log(2) - _LN2_HIGH), r))
     series = _polynomial(r, [1 / factorial(order) for order in range(8)])
     n = k.let(reinterpret(shifted, "int32") - _bits_of(ROUNDER))
-    if saturates:
+    if limits != _ALL_ARGUMENTS:
         return series * _two_to_the(n)
     half = k.let(n >> like(n, 1))  # 2^n itself may not be a float
     return k.let(series * _two_to_the(half)) * _two_to_the(n - half)

@@ -10,18 +10,31 @@ from qcompile.codegen.tir import Builder, Expr, tile_start
 from qcompile.common.integers import ceil_div
 from qcompile.ir import ops
 
+Part = tuple[Expr, int]
+"""The first of some columns or blocks, and how many there are."""
+
 
 def each_block(
-    k: Builder, step: Step, y: Expr, values: Callable[[Expr, list[Expr]], list[Expr]]
+    k: Builder,
+    step: Step,
+    y: Expr,
+    values: Callable[[Expr, list[Expr]], list[Expr]],
+    of_columns: Part | None = None,
+    of_blocks: Part | None = None,
 ) -> None:
-    """Finish one row, a few vectors at a time. `values(x, blocks)` gives a pixel's blocks."""
-    width, blocks = step.head.type.shape[1], min(step.blocks, NARROWED_TOGETHER)
-    if step.blocks % blocks and step.blocks < 4 * blocks:  # overlapping would waste too much
-        blocks = max(n for n in range(1, blocks) if step.blocks % n == 0)
+    """Finish one row or a part of it, a few vectors at a time.
+
+    `values(x, blocks)` gives a pixel's blocks.
+    """
+    first_column, width = of_columns or (0, step.head.type.shape[1])
+    first_block, count = of_blocks or (0, step.blocks)
+    blocks = min(count, NARROWED_TOGETHER)
+    if count % blocks and count < 4 * blocks:  # overlapping would waste too much
+        blocks = max(n for n in range(1, blocks) if count % n == 0)
     pixels = min(width, NARROWED_TOGETHER // blocks)
-    with k.loop(ceil_div(width, pixels)) as run, k.loop(ceil_div(step.blocks, blocks)) as group:
-        left = k.let(tile_start(run, pixels, width))
-        first = k.let(tile_start(group, blocks, step.blocks))
+    with k.loop(ceil_div(width, pixels)) as run, k.loop(ceil_div(count, blocks)) as group:
+        left = k.let(first_column + tile_start(run, pixels, width))
+        first = k.let(first_block + tile_start(group, blocks, count))
         numbers = [first + n for n in range(blocks)]
         results = [
             Result(y, x, block, value)

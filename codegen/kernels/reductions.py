@@ -1,11 +1,12 @@
-"""The kernels that combine the channels of each pixel: sums, softmax and top-k."""
+"""The kernels that combine the channels of each pixel: sums, norms, softmax and top-k."""
 
 from collections.abc import Callable
 from math import inf
 
 from qcompile.codegen.kernels.epilogue import finish
 from qcompile.codegen.kernels.functions import exponential, logarithm
-from qcompile.codegen.kernels.registry import row_kernel
+from qcompile.codegen.kernels.pixelwise import each_block
+from qcompile.codegen.kernels.registry import row_kernel, tiled_kernel
 from qcompile.codegen.kernels.shuffles import power_of_two_within
 from qcompile.codegen.microkernels import Result
 from qcompile.codegen.plan.steps import Step
@@ -13,6 +14,8 @@ from qcompile.codegen.tir import (
     Builder,
     Expr,
     cast,
+    divide,
+    intrinsic,
     lanes_of,
     like,
     minimum,
@@ -20,10 +23,13 @@ from qcompile.codegen.tir import (
     select,
     splat,
     take,
+    tile_start,
 )
+from qcompile.common.integers import ceil_div
 from qcompile.ir import ops
 
 Combine = Callable[[Expr, Expr], Expr]
+STANDARDIZED_TOGETHER = 16  # pixels, at most
 
 
 def _larger(a: Expr, b: Expr) -> Expr:
@@ -76,6 +82,39 @@ def sum_channels(k: Builder, step: Step, op: ops.SumChannels, y: Expr) -> None:
     with k.loop(step.head.type.shape[1]) as x:
         total = _Pixel(k, step, y, x).reduce(lambda values, _: values, _add, _float(0))
         finish(k, step, [Result(y, x, 0, total)])
+
+
+@tiled_kernel(ops.Standardize)
+def standardize(k: Builder, step: Step, op: ops.Standardize) -> None:
+    """Each pass goes over several pixels, so that one's sums need not wait for another's."""
+    height, width, channels = step.head.type.shape
+    runs = ceil_div(width, STANDARDIZED_TOGETHER)
+    count = ceil_div(width, runs)
+    means, factors = k.on_stack(count, "float32"), k.on_stack(count, "float32")
+    with k.tasks(height * runs) as task:
+        y, run = map(k.let, divide(task, runs))
+        left = k.let(tile_start(run, count, width))
+        with k.loop(k.hidden(count)) as n:
+            total = _Pixel(k, step, y, left + n).reduce(lambda values, _: values, _add, _float(0))
+            means.store(n, total * _float(1 / channels))
+        with k.loop(k.hidden(count)) as n:
+            mean = k.let(means.load(n))
+
+            def square(values: Expr, _: Expr) -> Expr:
+                centred = k.let(values - _spread(mean, values))
+                return centred * centred
+
+            total = _Pixel(k, step, y, left + n).reduce(square, _add, _float(0))
+            factors.store(n, total * _float(1 / channels) + _float(op.epsilon))
+        with k.loop(count) as n:
+            factors.store(n, _float(1) / intrinsic("sqrt", "float32", factors.load(n)))
+
+        def values(x: Expr, blocks: list[Expr]) -> list[Expr]:
+            mean, factor = (k.let(splat(m.load(x - left), step.width)) for m in (means, factors))
+            pixel = _Pixel(k, step, y, x).memory
+            return [(pixel.load(b * step.width, step.width) - mean) * factor for b in blocks]
+
+        each_block(k, step, y, values, (left, count))
 
 
 @row_kernel(ops.Softmax)

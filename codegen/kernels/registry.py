@@ -38,9 +38,13 @@ row_kernel = Registry()
 """For `function(k, step, op, y)`, which makes one row and hands its blocks to `finish`. Elementwise
 ops are fused into it, and it may be fused into the convolution after it."""
 
+tiled_kernel = Registry()
+"""For `function(k, step, op)`, which hands every block to `finish` inside `k.tasks`. Elementwise
+ops are fused into it."""
+
 tensor_kernel = Registry()
 """For `function(k, step, op)`, which writes all of `step.writes` inside `k.tasks`."""
 
 
 def ops_with_kernels() -> set[type[Op]]:
-    return {*elementwise_kernel, *row_kernel, *tensor_kernel}
+    return {*elementwise_kernel, *row_kernel, *tiled_kernel, *tensor_kernel}

@@ -4,7 +4,7 @@ from functools import partial
 
 from qcompile.codegen.kernels.conv import Convolution
 from qcompile.codegen.kernels.outputs import export
-from qcompile.codegen.kernels.registry import row_kernel, tensor_kernel
+from qcompile.codegen.kernels.registry import row_kernel, tensor_kernel, tiled_kernel
 from qcompile.codegen.kernels.rings import BandMaker, feed
 from qcompile.codegen.plan.steps import Step
 from qcompile.codegen.tir import Builder, Expr
@@ -12,11 +12,11 @@ from qcompile.ir import Op, ops
 
 
 def takes_epilogue(op: Op) -> bool:
-    return isinstance(op, ops.Convolution) or row_kernel.covers(op)
+    return isinstance(op, ops.Convolution) or row_kernel.covers(op) or tiled_kernel.covers(op)
 
 
 def makes_rows(step: Step) -> bool:
-    return not step.source and takes_epilogue(step.head.op)
+    return not step.source and takes_epilogue(op := step.head.op) and not tiled_kernel.covers(op)
 
 
 def write_kernel(step: Step) -> Builder:
@@ -30,7 +30,8 @@ def write_kernel(step: Step) -> Builder:
         with k.tasks(step.band_count) as y:
             make_row(y)
     else:
-        tensor_kernel.function_for(step.head.op)(k, step, step.head.op)
+        op = step.head.op
+        (tiled_kernel if tiled_kernel.covers(op) else tensor_kernel).function_for(op)(k, step, op)
     return k
 
 

@@ -4,12 +4,15 @@ from collections.abc import Container
 
 from qcompile.ir import Op
 from qcompile.passes.lowering.affines import FoldBatchNorm, FoldScales, MergeAffines
+from qcompile.passes.lowering.attention import FuseAttention, ReadHeadsInPlace
 from qcompile.passes.lowering.cleanup import RemoveDeadCode, ShareDuplicates
 from qcompile.passes.lowering.concats import SimplifyConcats
 from qcompile.passes.lowering.decomposition import Decompose
 from qcompile.passes.lowering.fixed_point import FixedPoint
 from qcompile.passes.lowering.flatten import AbsorbFlatten
+from qcompile.passes.lowering.norms import FuseLayerNorm
 from qcompile.passes.lowering.packing import Estimate, PackBits
+from qcompile.passes.lowering.picks import HoistPicks
 from qcompile.passes.lowering.rearrangements import HoistElementwise, MergeMoves
 from qcompile.passes.lowering.recognition import DropUnreachedZero, RecogniseQuantizers
 from qcompile.passes.lowering.reorder import HoistQuantizers, SinkAffines
@@ -25,12 +28,16 @@ __all__ = [
     "FixedPoint",
     "FoldBatchNorm",
     "FoldScales",
+    "FuseAttention",
+    "FuseLayerNorm",
     "HoistElementwise",
+    "HoistPicks",
     "HoistQuantizers",
     "IntegerThresholds",
     "MergeAffines",
     "MergeMoves",
     "PackBits",
+    "ReadHeadsInPlace",
     "RecogniseQuantizers",
     "RemoveDeadCode",
     "ShareDuplicates",
@@ -39,6 +46,9 @@ __all__ = [
     "pipeline",
     "simplifications",
 ]
+
+FUSIONS = FuseLayerNorm, FuseAttention, ReadHeadsInPlace, MergeMoves
+"""The passes that put one op in the place of several."""
 
 
 def simplifications(has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass, ...]:
@@ -62,6 +72,7 @@ def simplifications(has_kernel: Container[type[Op]] = ()) -> tuple[LoweringPass,
 def pipeline(
     estimate: Estimate, has_kernel: Container[type[Op]] = (), has_fpu: bool = True
 ) -> tuple[LoweringPass, ...]:
-    moves = (kind(after="decompose") for kind in (MergeMoves, HoistElementwise, SimplifyConcats))
-    steps = [*arrange(simplifications(has_kernel), moves), *([] if has_fpu else [FixedPoint()])]
+    extra = [kind(after="decompose") for kind in (*FUSIONS, HoistElementwise, SimplifyConcats)]
+    steps = [*arrange(simplifications(has_kernel), extra), HoistPicks()]
+    steps += [] if has_fpu else [FixedPoint()]
     return *steps, PackBits(estimate), ShareDuplicates()

@@ -19,13 +19,13 @@ class RemoveDeadCode(LoweringPass):
 
 @dataclass(frozen=True)
 class ShareDuplicates(LoweringPass):
-    """Compute equal elementwise ops and pools of the same inputs once."""
+    """Compute equal elementwise ops, pools and moves of the same inputs once."""
 
     def __call__(self, graph: Graph) -> Graph:
         first: dict[object, Node] = {}
 
         def rule(node: Node, shared: Shared) -> Node | None:
-            if not isinstance(node.op, ops.Elementwise | ops.Pooling):
+            if not isinstance(node.op, ops.Elementwise | ops.Pooling | ops.Rearrange):
                 return None
             constants = tuple(
                 (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value

@@ -10,7 +10,7 @@ from qcompile.ir.interpreter import evaluate
 from qcompile.passes.lowering.chains import chain_to
 from qcompile.passes.manager import LoweringPass
 
-_MOVES = (ops.Rearrange, ops.Reshape, ops.Take)
+MOVES = (ops.Rearrange, ops.Reshape, ops.Take)
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,11 @@ class MergeMoves(LoweringPass):
     """reshape(rearrange(take(x))) and the like -> one op, or none if every element ends in place"""
 
     def rule(self, node: Node, shared: Shared) -> Node | None:
-        if not (isinstance(node.op, _MOVES) and isinstance(node.input.op, _MOVES)):
+        if not (isinstance(node.op, MOVES) and isinstance(node.input.op, MOVES)):
             return None
-        chain = chain_to(node, lambda link: isinstance(link.op, _MOVES))
+        chain = chain_to(node, lambda link: isinstance(link.op, MOVES))
         x = chain[0].input
-        sources = numbers = _numbered(x)
+        sources = numbers = numbered(x)
         for link in chain:
             sources = evaluate(link, [sources], 1)
         if np.array_equal(sources, numbers):
@@ -68,5 +68,6 @@ class HoistElementwise(LoweringPass):
         return move.on(replace(node, op=replace(op, **by_channel), inputs=(x,)))
 
 
-def _numbered(x: Node) -> Array:
+def numbered(x: Node) -> Array:
+    """A batch of one that holds each element's own index."""
     return np.arange(x.type.pixels * x.type.channels, dtype=np.int32).reshape(1, *x.type.shape)

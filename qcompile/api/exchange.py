@@ -7,7 +7,7 @@ from qcompile import ir
 from qcompile.exporters import export_onnx
 from qcompile.frontend.onnx import InputShape, read_onnx
 from qcompile.passes import run_passes
-from qcompile.passes.lowering import FoldBatchNorm, RecogniseQuantizers, simplifications
+from qcompile.passes.lowering import Decompose, RecogniseQuantizers, simplifications
 
 
 def import_onnx(
@@ -26,6 +26,6 @@ def import_onnx(
 def export(graph: ir.Graph, out: str | Path, format: str = "onnx") -> Path:
     """Write `graph` as standard `onnx`, or as `qonnx`, to the file `out`, which is returned."""
     # A runtime would fold scales into the weights, which moves ties; it leaves integer cuts alone.
-    passes = simplifications() if format == "onnx" else (FoldBatchNorm(),)
+    passes = simplifications() if format == "onnx" else (Decompose(),)
     export_onnx(run_passes(graph, passes), Path(out), format)
     return Path(out)

@@ -7,6 +7,7 @@ threshold would flip a bit, and the flip would spread through every later layer.
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from qcompile.ir.types import to_channels_first
 
 TOLERANCE = 2e-5
 """For floats, relative to the largest value on the way to them within a kernel."""
+SCORE_ROUNDING = 0.1  # as a share of that tolerance
 
 
 @dataclass(frozen=True)
@@ -118,12 +120,20 @@ def _predict(node: Node, sources: list[_Expected], batch: int) -> _Expected:
 
 def _magnitude(node: Node, value: Array, sources: list[_Expected]) -> float:
     """The size of what was summed, which may be far larger than the sum."""
-    terms = _largest_finite(sources[0].value)
-    if isinstance(node.op, ops.Conv):
-        weight = node.op.weight
-        terms *= np.abs(weight.levels if isinstance(weight, ir.Codebook) else weight).max()
-    elif not isinstance(node.op, ops.Pooling | ops.Resample | ops.SumChannels):
-        terms = 1
+    inputs = [source.value for source in sources]
+    match op := node.op:
+        case ops.Conv(weight=weight):
+            levels = weight.levels if isinstance(weight, ir.Codebook) else weight
+            terms = _largest_finite(inputs[0]) * _largest_finite(levels)
+        case ops.Pooling() | ops.Resample() | ops.SumChannels() | ops.MatMul():
+            terms = prod(map(_largest_finite, inputs))
+        case ops.Standardize():
+            terms = _largest_finite(inputs[0] / op.deviation(inputs[0]))
+        case ops.Attention():  # an error in a score is a relative one in its share
+            q, k, v = (_largest_finite(x[..., op.channels(n)]) for n, x in enumerate(inputs))
+            terms = v * max(1, SCORE_ROUNDING * q * k * abs(op.scale))
+        case _:
+            terms = 1
     return float(max(_largest_finite(value), terms))
 
 

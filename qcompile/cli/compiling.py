@@ -171,6 +171,8 @@ def _report_kernels(manifest: dict[str, Any]) -> None:
     for (kernel, reason), names in slower.items():
         more = f" and {len(names) - MOST_NAMED} more" if names[MOST_NAMED:] else ""
         log.info("  %s%s: %s, since %s", ", ".join(names[:MOST_NAMED]), more, kernel, reason)
+    for reason, count in Counter(x["reason"] for x in manifest["steps"] if "reason" in x).items():
+        log.info("  %d other steps: %s", count, reason)
     if manifest["os"] == "bare-metal":
         log.info("flash: {flash_bytes:,} bytes; RAM: {ram_bytes:,}".format_map(manifest))
     if emulated := manifest["software_floats"]:

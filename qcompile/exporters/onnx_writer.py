@@ -77,6 +77,9 @@ class Writer:
                 return self.add("Where", self.add("Cast", x, to=TensorProto.BOOL), *inputs[1:])
             case ops.SumChannels():
                 return self.add("ReduceSum", x, [1])
+            case ops.MatMul():
+                matrices = (self.add("Transpose", each, perm=(0, 2, 3, 1)) for each in inputs)
+                return self.add("Transpose", self.add("MatMul", *matrices), perm=(0, 3, 1, 2))
             case ops.TopK():
                 return self._top_k(op, x)
             case ops.Resample():

@@ -9,6 +9,7 @@ from qcompile.models.plain import alexnet, cnn, lenet5, lenet300, vgg16, vgg_sma
 from qcompile.models.resnet import RESNETS, resnet18, resnet20, resnet34, resnet50, resnet101
 from qcompile.models.retinanet import retinanet18, retinanet34, retinanet50
 from qcompile.models.unet import UNet
+from qcompile.models.vit import ViT
 
 MODELS: dict[str, Callable[..., nn.Module]] = {
     "cnn": cnn,
@@ -24,11 +25,13 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "retinanet34": retinanet34,
     "retinanet50": retinanet50,
     "unet": UNet,
+    "vit": ViT,
 }
 
 __all__ = [
     "MODELS",
     "UNet",
+    "ViT",
     "alexnet",
     "birealnet18",
     "birealnet34",

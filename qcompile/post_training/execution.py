@@ -24,6 +24,7 @@ _FUNCTIONS: dict[type[Op], Callable[..., Tensor]] = {
     ops.Divide: torch.div,
     ops.Erf: torch.erf,
     ops.Exp: torch.exp,
+    ops.MatMul: torch.matmul,
     ops.Maximum: torch.maximum,
     ops.Multiply: torch.mul,
     ops.Sigmoid: torch.sigmoid,
@@ -100,6 +101,12 @@ def _run_floats(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
             return torch.where(x < 0, x * as_tensor(op.slope), x)
         case ops.SumChannels():
             return x.sum(3, keepdim=True)
+        case ops.Standardize():
+            return functional.layer_norm(x, x.shape[3:], eps=op.epsilon)
+        case ops.Softmax():
+            return x.log_softmax(3) if op.log else x.softmax(3)
+        case ops.Attention():
+            return _attend(op, inputs)
         case ops.Rearrange():
             return x.flatten(1)[:, as_tensor(op.sources(node.input.type.shape)).long()]
         case ops.Concat():
@@ -120,6 +127,20 @@ def _run_floats(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
             down, across = (_averaging(op, axis, x.shape[axis + 1]) for axis in (0, 1))
             return across @ (down @ x.flatten(2)).unflatten(2, x.shape[2:])
     return None
+
+
+def _attend(op: ops.Attention, inputs: Sequence[Tensor]) -> Tensor:
+    batch, rows = inputs[0].shape[:2]
+    q, k, v = (
+        torch.stack(
+            [x.flatten(0, 1).narrow(2, head[0], len(head)) for head in op.channels(side)], 1
+        )
+        for side, x in enumerate(inputs)
+    )
+    bias = None if op.bias is None else as_tensor(op.bias)
+    bias = bias.repeat(batch, 1, 1, 1) if bias is not None and len(bias) > 1 else bias
+    result = functional.scaled_dot_product_attention(q, k, v, bias, scale=op.scale)
+    return result.transpose(1, 2).flatten(2).unflatten(0, (batch, rows))
 
 
 def _averaging(op: ops.Pooling, axis: int, length: int) -> Tensor:

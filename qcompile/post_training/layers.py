@@ -12,7 +12,13 @@ from qcompile import ir
 from qcompile.ir import Codebook, Graph, Node, ops
 from qcompile.ir.window import NO_PADDING
 from qcompile.passes import run_passes
-from qcompile.passes.lowering import FoldBatchNorm, FoldScales, HoistElementwise, MergeAffines
+from qcompile.passes.lowering import (
+    FUSIONS,
+    FoldBatchNorm,
+    FoldScales,
+    HoistElementwise,
+    MergeAffines,
+)
 from qcompile.post_training.execution import as_tensor, convolve
 
 
@@ -114,6 +120,7 @@ class FittedLayer:
 
 def folded(graph: Graph) -> Graph:
     """The same function, with BatchNorm's scales inside the weights and every layer named."""
+    graph = run_passes(graph, [kind() for kind in FUSIONS])
     graph = run_passes(graph, [FoldBatchNorm(), HoistElementwise(), MergeAffines(), FoldScales()])
     numbers = iter(range(len(graph.nodes)))
 

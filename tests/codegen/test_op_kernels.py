@@ -9,7 +9,7 @@ from onnx_files import floats
 import qcompile
 from qcompile import ir
 from qcompile.api.execution import open_build
-from qcompile.codegen.kernels import elementwise_kernel, row_kernel, tensor_kernel
+from qcompile.codegen.kernels import elementwise_kernel, row_kernel, tensor_kernel, tiled_kernel
 from qcompile.frontend.decompositions import functions, movement, reductions, resampling
 from qcompile.ir import ops
 from support import assert_agree, built, require_target
@@ -24,7 +24,8 @@ def graph_of(shape, outputs):
 
 def test_every_op_has_a_kernel_or_a_decomposition():
     def is_covered(kind):
-        registries = elementwise_kernel, row_kernel.keys() - {ops.Elementwise}, tensor_kernel
+        rows = row_kernel.keys() - {ops.Elementwise}
+        registries = elementwise_kernel, rows, tiled_kernel, tensor_kernel
         has_kernel = issubclass(kind, tuple(chain(*registries, [ops.Input, ops.Convolution])))
         return has_kernel or kind.decompose is not ir.Op.decompose
 

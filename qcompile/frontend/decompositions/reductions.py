@@ -75,6 +75,8 @@ def normalize(x: Node, axes: Axes, order: float = 2, epsilon: float = 1e-12) -> 
 
 def standardize(x: Node, axes: Axes, epsilon: float) -> Node:
     """To mean 0 and variance 1: layer norm, or over `PIXELS` instance norm, before its affine."""
+    if CHANNELS in axes and all(x.type.shape[axis] == 1 for axis in set(axes) - {CHANNELS}):
+        return ops.Standardize(epsilon)(x)
     centred = subtract(x, mean(x, axes))
     return _over_deviation(centred, mean(power(centred, 2), axes), epsilon)
 

@@ -14,6 +14,7 @@ from qcompile.frontend.torch.value import supported
 FLOAT, BOOL, INDEX = np.dtype(np.float32), np.dtype(bool), np.dtype(np.int64)
 _RESULTS = {
     **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], BOOL),
+    "IsNaN": BOOL,
     **dict.fromkeys(["ArgMax", "ArgMin"], INDEX),
     **dict.fromkeys(["ConvInteger", "MatMulInteger"], np.dtype(np.int32)),
     "DequantizeLinear": FLOAT,

@@ -66,13 +66,19 @@ def _beneath(view: View, x: Operand) -> Any:
         return view.source
     if not _broadcasts_to(whole_shape(x, view.batch), view.numbers.shape):
         return NotImplemented
-    if varies(x):
-        other = as_view(x, view.batch)
-        same_rank = len(other.source_shape) == len(view.source_shape)
-        if not (same_rank and _broadcasts_to(other.source_shape, view.source_shape)):
-            return NotImplemented
-        met = np.broadcast_to(numbered(other.source_shape), view.source_shape).ravel()
-        return other.source if (met[view.numbers] == other.numbers).all() else NotImplemented
+    found = _other_source(view, as_view(x, view.batch)) if varies(x) else _by_channel(view, x)
+    return _laid_out_as_source(view, x) if found is NotImplemented and view.is_tokens else found
+
+
+def _other_source(view: View, other: View) -> Any:
+    same_rank = len(other.source_shape) == len(view.source_shape)
+    if not (same_rank and _broadcasts_to(other.source_shape, view.source_shape)):
+        return NotImplemented
+    met = np.broadcast_to(numbered(other.source_shape), view.source_shape).ravel()
+    return other.source if (met[view.numbers] == other.numbers).all() else NotImplemented
+
+
+def _by_channel(view: View, x: Operand) -> Any:
     values = constant(x)
     if values.size == 1:
         return values.reshape(())
@@ -83,6 +89,21 @@ def _beneath(view: View, x: Operand) -> Any:
     if not (by_channel[channel] == values).all():
         return NotImplemented
     return by_channel.reshape(-1, *[1] * (len(pixels) - 1))
+
+
+def _laid_out_as_source(view: View, x: Operand) -> Any:
+    """Such as a position embedding. Moving the tokens instead would make them the channels."""
+
+    def lay_out(values: Array) -> Array:
+        result = np.empty(view.numbers.size, values.dtype)
+        result[view.numbers] = values
+        return result.reshape(view.source_shape)
+
+    if not varies(x):
+        return lay_out(constant(x))
+    other = as_view(x, view.batch)
+    moved = View(other.source, lay_out(other.numbers), view.batch)
+    return moved.settled if moved.keeps_batch else NotImplemented
 
 
 def _broadcasts_to(shape: tuple[int, ...], wider: tuple[int, ...]) -> bool:

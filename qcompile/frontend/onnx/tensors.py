@@ -78,6 +78,16 @@ class View:
         return alike and bool(samples[0].max() < size)
 
     @cached_property
+    def is_tokens(self) -> bool:
+        """True if it is all its source's pixels, each with its channels along the last axis."""
+        channels, *pixels = self.source.shape or (1,)
+        if self.numbers.size != prod(self.source_shape) or self.numbers.shape[-1:] != (channels,):
+            return False
+        is_whole = (np.diff(self.numbers) == prod(pixels)).all()
+        firsts = self.numbers[..., 0]
+        return bool(channels > 1 and is_whole and len(np.unique(firsts)) == firsts.size)
+
+    @cached_property
     def settled(self) -> Value | Coded:
         supported(self.keeps_batch, "moving or mixing the batch")
         return moved(self.source, lambda x: Value(gather(x.node, self.numbers[0]), self.shape))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from qcompile import ir
 from qcompile.errors import QCompileError, describe
 from qcompile.frontend.torch import converters
 from qcompile.frontend.torch.converters.movement import stack
+from qcompile.frontend.torch.converters.products import additive
+from qcompile.frontend.torch.geometry import Geometry
 from qcompile.frontend.torch.hoisting import COMPUTED
 from qcompile.frontend.torch.nested import leaves, map_leaves
 from qcompile.frontend.torch.network import LAYER_FUNCTIONS
@@ -20,7 +23,6 @@ from qcompile.frontend.torch.rearranging import (
     REARRANGEMENTS,
     Mixed,
     narrowed,
-    numbered,
     rearrange,
 )
 from qcompile.frontend.torch.value import CONVERTERS, Value, supported
@@ -80,6 +82,8 @@ def convert(call: Call, args: Any, kwargs: Any, results: list[Tensor], path: str
 def _convert(
     call: Call, args: Any, kwargs: Any, results: list[Tensor], shapes: list[Any], path: str
 ) -> list[Value]:
+    if op_of(call) == "scaled_dot_product_attention":
+        args, kwargs = _with_additive_mask(call, args, kwargs)
     if isinstance(call.target, nn.Module):
         produced = _call_freeze(call.target, args, kwargs)
     elif op_of(call) in converters.CASTS:
@@ -93,10 +97,25 @@ def _convert(
     if len(parts) != len(results) or not all(isinstance(x, Value | ir.Node) for x in parts):
         raise QCompileError("its freeze method must return an IR node for each of its outputs")
     values = [x if isinstance(x, Value) else Value(x, ()) for x in parts]
-    if isinstance(call.target, nn.Module) or op_of(call) in (*LAYER_FUNCTIONS, "matmul", "mm"):
+    if isinstance(call.target, nn.Module) or op_of(call) in (
+        *LAYER_FUNCTIONS,
+        "matmul",
+        "mm",
+        "bmm",
+    ):
         name = path.removesuffix(f".{COMPUTED}") or op_of(call)
         values = [_with_layer_names(x, operands, name) for x in values]
     return [x.reshaped(shape) for x, shape in zip(values, shapes, strict=True)]
+
+
+def _with_additive_mask(call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A `Value` does not know whether it holds truth values, but the call does."""
+    given = dict(enumerate(call.args)).get(3, call.kwargs.get("attn_mask"))
+    if given is None or given.dtype != torch.bool:
+        return args, kwargs
+    if len(args) > 3:
+        return (*args[:3], additive(args[3]), *args[4:]), kwargs
+    return args, kwargs | {"attn_mask": additive(kwargs["attn_mask"])}
 
 
 def _call_converter(name: str, args: Any, kwargs: Any) -> Any:
@@ -137,33 +156,55 @@ def _rearrange(call: Call, args: Any, kwargs: Any) -> Any:
 def _convert_folded(
     call: Call, args: Any, kwargs: Any, results: list[Tensor], path: str
 ) -> list[Mixed]:
-    """For tensors such as `x.reshape(-1, channels)`, in which each sample has several rows."""
-    supported(all(x.dim() and len(x) % BATCH == 0 for x in results), "working across the batch")
-    supported(not any(isinstance(x, Value) for x in leaves((args, kwargs))), MIXING)
-    args, kwargs = map_leaves(
-        lambda x: x.unfolded(BATCH) if isinstance(x, Mixed) else x, (args, kwargs)
-    )
-    rows, shapes = len(results[0]) // BATCH, [tuple(x.shape[1:]) for x in results]
+    """For tensors such as `x.reshape(-1, channels)`, whose first axis is not simply the batch."""
+    operands = [x for x in leaves((args, kwargs)) if isinstance(x, Value | Mixed)]
+    supported(all(isinstance(x, Mixed) for x in operands), MIXING)
+    fold, rank = operands[0].fold(BATCH), results[0].dim()
+    is_module = isinstance(call.target, nn.Module)
+    trailing = None if is_module else converters.trailing_axes(op_of(call), args, kwargs)
+
+    def unfolded(x: Any) -> Any:
+        if isinstance(x, Mixed):
+            return x.unfolded(fold)
+        is_repeated = isinstance(x, Tensor) and x.dim() == rank and x.shape[fold.axis] > 1
+        return fold.undone(x) if trailing is not None and is_repeated and rank > 2 else x
+
+    args, kwargs = map_leaves(unfolded, (args, kwargs))
 
     def convert_as(view: Callable[[Value], Value], wanted: list[Any]) -> list[Value]:
         viewed = map_leaves(lambda x: view(x) if isinstance(x, Value) else x, (args, kwargs))
         return _convert(call, viewed[0], viewed[1], results, wanted, path)
 
+    def shapes() -> list[tuple[int, ...]]:
+        return [tuple(fold.undone(x).shape[1:]) for x in results]
+
+    is_pixelwise = _is_dense(call.target) or (
+        rank == 2 and (is_module or op_of(call) == "batch_norm")
+    )
+    if trailing is not None:
+        supported(-fold.axis > trailing, "working across the batch")
+        return [fold.redone(x) for x in convert_as(lambda x: x, shapes())]
+    if is_pixelwise and rank + fold.axis != 1:  # the other axes are all pixels
+        turned = [(channels, first, *rest) for first, channels, *rest in shapes()]
+        return [fold.redone(x.moved(1, 2)) for x in convert_as(lambda x: x.moved(1, 2), turned)]
+
+    supported(fold.axis == -operands[0].numbers.dim(), MIXING)
+    supported(all(x.dim() and len(x) % BATCH == 0 for x in results), "working across the batch")
+    rows, row_shapes = len(results[0]) // BATCH, [tuple(x.shape[1:]) for x in results]
+    supported(rows <= MOST_ROWS, f"{op_of(call)} on over {MOST_ROWS} rows for each sample")
+
     def row(number: int, x: Value) -> Value:
         supported(x.shape[0] == rows, MIXING)
         return narrowed(x, 1, number, 1).reshaped(x.shape[1:])
 
-    is_module = isinstance(call.target, nn.Module)
-    if not is_module and converters.counts_axes_from_the_end(op_of(call), args, kwargs):
-        values = convert_as(lambda x: x, [(rows, *shape) for shape in shapes])
-    elif results[0].dim() == 2 and (is_module or op_of(call) == "batch_norm"):  # rows are pixels
-        values = convert_as(lambda x: x.moved(1, 2), [(*shape, rows) for shape in shapes])
-        values = [x.moved(1, 2) for x in values]
-    else:
-        supported(rows <= MOST_ROWS, f"{op_of(call)} on over {MOST_ROWS} rows for each sample")
-        by_row = [convert_as(partial(row, number), shapes) for number in range(rows)]
-        values = [stack(parts, 1) for parts in zip(*by_row, strict=True)]
-    return [Mixed(x, numbered(x, BATCH).flatten(0, 1)) for x in values]
+    by_row = [convert_as(partial(row, number), row_shapes) for number in range(rows)]
+    stacks = (stack(parts, 1) for parts in zip(*by_row, strict=True))
+    return [replace(fold, axis=-len(x.shape)).redone(x) for x in stacks]
+
+
+def _is_dense(module: object) -> bool:
+    geometry = getattr(module, "geometry", None)
+    return isinstance(geometry, Geometry) and not geometry.dimensions
 
 
 def _is_torch(call: Call) -> bool:

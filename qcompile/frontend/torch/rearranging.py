@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qcompile.errors import QCompileError
 from qcompile.frontend.decompositions.movement import gather
 from qcompile.frontend.torch.value import Value, supported
 
@@ -46,13 +47,43 @@ class Mixed:
     source: Value
     numbers: Tensor  # of the source's elements, counted through the whole batch
 
-    def unfolded(self, batch: int) -> Value:
-        """The batch split off from the first axis, into which a reshape had folded it."""
-        supported(self.numbers.dim() and len(self.numbers) % batch == 0, MIXING)
-        result = _settled(self.source, self.numbers.unflatten(0, (batch, -1)), batch)
+    def fold(self, batch: int) -> "Fold":
+        samples = self.numbers // prod(self.source.shape)
+        for axis in range(samples.dim()):
+            along = samples.movedim(axis, -1)[(0,) * (samples.dim() - 1)]
+            if (changes := along.diff().nonzero()).numel():
+                inner = int(changes[0]) + 1
+                supported(len(along) % (inner * batch) == 0, MIXING)
+                return Fold(axis - samples.dim(), len(along) // (inner * batch), batch)
+        raise QCompileError(f"{MIXING} is not supported")
+
+    def unfolded(self, fold: "Fold") -> Value:
+        result = _settled(self.source, fold.undone(self.numbers), fold.batch)
         supported(isinstance(result, Value), MIXING)
         assert isinstance(result, Value)
         return result
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Where a tensor holds the batch, as in `[batch * heads, tokens, depth]` or `[tokens, batch]`.
+
+    Unfolded, the tensor has the batch in front, and still that axis with what is left of it.
+    """
+
+    axis: int  # counted from the end
+    outer: int  # how many times the axis goes through the batch
+    batch: int
+
+    def undone(self, x: Tensor) -> Tensor:
+        has_axis = x.dim() >= -self.axis and x.shape[self.axis] % (self.outer * self.batch) == 0
+        supported(has_axis, MIXING)
+        split = x.unflatten(self.axis, (self.outer, self.batch, -1))
+        return split.movedim(self.axis - 1, 0).flatten(self.axis - 1, self.axis)
+
+    def redone(self, x: Value) -> Mixed:
+        split = numbered(x, self.batch).unflatten(self.axis, (self.outer, -1))
+        return Mixed(x, split.movedim(0, self.axis - 1).flatten(self.axis - 2, self.axis))
 
 
 def rearrange(name: str, x: Value | Mixed, batch: int, run: Callable[[Tensor], Any]) -> Any:

@@ -48,6 +48,11 @@ class Value:
         return tuple(self.shape[axis] for axis in np.argsort(self.order)) or self.shape
 
     @property
+    def has_features_last(self) -> bool:
+        """True if its last dimension is the IR's channels, as it is after a `Linear`."""
+        return self.order[-1:] == (0,)
+
+    @property
     def unpermuted(self) -> "Value":
         return Value(self.stored, self.stored_shape)
 
@@ -88,7 +93,7 @@ class Value:
     def reshaped(self, shape: tuple[int, ...]) -> "Value":
         if self.order and shape == self.shape:
             return self
-        if self.order and self.order[-1] == 0 and shape[-1:] == self.shape[-1:]:
+        if self.has_features_last and shape[-1:] == self.shape[-1:]:
             # Pixels become tokens, or tokens pixels, and the channels stay where they are.
             return self.moved(-1, 1).reshaped((shape[-1], *shape[:-1])).moved(1, -1)
         wanted = channels_last_shape(shape)

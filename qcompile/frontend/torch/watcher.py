@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from qcompile.frontend.torch.composites import COMPOSITES
 from qcompile.frontend.torch.nested import tensors_in
 
 VALUE_READS = {
@@ -167,6 +168,10 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.paused:
             return func(*args, **(kwargs or {}))
+        if func in COMPOSITES:
+            with self:
+                if (result := COMPOSITES[func](*args, **(kwargs or {}))) is not None:
+                    return result
         return self.handle(self.on_call, Call.of(func, args, kwargs or {}))
 
     @contextmanager

@@ -12,6 +12,7 @@ from qcompile.ir.ops.arithmetic import (
     Sigmoid,
     Softmax,
 )
+from qcompile.ir.ops.attention import Attention, MatMul
 from qcompile.ir.ops.codes import Decode, Pack, Round, Threshold
 from qcompile.ir.ops.conv import BitConv, Conv, Convolution
 from qcompile.ir.ops.fixed_point import Rescale
@@ -30,13 +31,14 @@ from qcompile.ir.ops.functions import (
 from qcompile.ir.ops.movement import Concat, Constant, Pad, Reshape, Take
 from qcompile.ir.ops.pooling import AdaptivePool, AvgPool, MaxPool, Pooling, Resize
 from qcompile.ir.ops.rearrangement import Rearrange
-from qcompile.ir.ops.reductions import SumChannels, TopK
+from qcompile.ir.ops.reductions import Standardize, SumChannels, TopK
 from qcompile.ir.ops.resampling import Resample
 
 __all__ = [
     "AdaptivePool",
     "Add",
     "Affine",
+    "Attention",
     "AvgPool",
     "BatchNorm",
     "BitConv",
@@ -55,6 +57,7 @@ __all__ = [
     "Input",
     "Leaky",
     "Log",
+    "MatMul",
     "MaxPool",
     "Maximum",
     "Multiply",
@@ -72,6 +75,7 @@ __all__ = [
     "Sigmoid",
     "Softmax",
     "Sqrt",
+    "Standardize",
     "SumChannels",
     "Take",
     "Threshold",

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompile.ir.graph import Node, Op
+from qcompile.ir.ops.arithmetic import Add, Affine, Multiply
+from qcompile.ir.ops.functions import Divide, Sqrt
 from qcompile.ir.types import Array, Float, TensorType, require
 
 LARGEST_INDEX = 2**24
@@ -22,6 +24,31 @@ class SumChannels(Op):
 
     def evaluate(self, node: Node, x: Array) -> Array:
         return x.sum(axis=-1, keepdims=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Standardize(Op):
+    """Each pixel's channels to mean 0 and variance 1: layer norm, before its affine."""
+
+    name = "standardize"
+    is_exact = False
+    epsilon: float = 1e-5
+
+    def infer(self, x: TensorType) -> TensorType:
+        x.expect(Float)
+        return x
+
+    def deviation(self, x: Array) -> Array:
+        return np.sqrt(x.var(axis=-1, keepdims=True) + np.float32(self.epsilon))
+
+    def evaluate(self, node: Node, x: Array) -> Array:
+        return (x - x.mean(axis=-1, keepdims=True)) / self.deviation(x)
+
+    def decompose(self, node: Node) -> Node:
+        x, share = node.input, 1 / node.type.channels
+        centred = Add()(x, Affine(-share)(SumChannels()(x)))
+        variance = Affine(share, self.epsilon)(SumChannels()(Multiply()(centred, centred)))
+        return Divide()(centred, Sqrt()(variance))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products."""
+"""Convolutions and dense layers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,6 @@ import numpy as np
 from qcompile.frontend.decompositions import resampling
 from qcompile.frontend.onnx.axes import Lines, shaped_like
 from qcompile.frontend.onnx.call import Call, converts
-from qcompile.frontend.onnx.converters.elementwise import add, multiply
 from qcompile.frontend.onnx.converters.windows import (
     sliding_window,
     stated_window,
@@ -72,26 +71,9 @@ def conv_transpose(call: Call, x: Operand, weight: Operand, bias: Operand | None
     return _with_bias(shaped_like(x, _layer(x, filters, convolve)), bias)
 
 
-@converts("Gemm")
-def gemm(call: Call, a: Operand, b: Operand, bias: Operand | None = None) -> Operand:
-    a, b = (
-        _transposed(call, x) if call.get(flag) else x for x, flag in ((a, "transA"), (b, "transB"))
-    )
-    y = matmul(call, a, b)
-    y = y if call.get("alpha", 1) == 1 else multiply(call, y, np.array(call.get("alpha")))
-    if bias is None:
-        return y
-    beta = np.array(call.get("beta", 1.0))
-    return add(call, y, multiply(call, bias, beta) if varies(bias) else constant(bias) * beta)
-
-
-@converts("MatMul")
-def matmul(call: Call, a: Operand, b: Operand) -> Operand:
-    """A dense layer along the last axis, or with the constant first, along the last but one."""
-    supported(varies(a) != varies(b), "a product of two tensors that both depend on the input")
-    x, weight, axis = (a, _transposed(call, b), -1) if varies(a) else (b, a, -2)
+def dense(call: Call, x: Operand, weight: Operand, axis: int) -> Operand:
+    """A layer along one axis, with weights [outputs, inputs]."""
     shape = whole_shape(x, call.batch)
-    supported(len(weight.shape) == 2 and len(shape) >= 2, "a product with anything but a matrix")
     if shape[axis] != weight.shape[1]:
         raise ShapeMismatch(f"expected {weight.shape[1]} channels, got a tensor of shape {shape}")
     if len(shape) == 4 and not isinstance(x, View) and _averages(weight):
@@ -111,8 +93,9 @@ def _averages(matrix: Operand) -> bool:
     return bool((constant(matrix) >= 0).all() or np.allclose(constant(matrix).sum(1), 1, 0, 1e-4))
 
 
-def _transposed(call: Call, x: Operand) -> Operand:
-    return rearranged(x, call.batch, np.transpose) if varies(x) else _arranged(x, np.transpose)
+def moved_operand(call: Call, x: Operand, move: Callable[[Array], Array]) -> Operand:
+    """For an activation or a weight, which keeps its levels."""
+    return rearranged(x, call.batch, move) if varies(x) else _arranged(x, move)
 
 
 def _as_images(weight: Array, window: Window) -> Array:

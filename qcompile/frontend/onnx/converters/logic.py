@@ -6,9 +6,18 @@ from qcompile.frontend.decompositions import functions
 from qcompile.frontend.onnx.call import Call, converts
 from qcompile.frontend.onnx.converters.staircases import scaled, staircase
 from qcompile.frontend.onnx.pointwise import combined, per_channel, pointwise, result_shape
-from qcompile.frontend.onnx.tensors import Coded, Operand, constant, mapped, real, varies
+from qcompile.frontend.onnx.tensors import (
+    Coded,
+    Operand,
+    View,
+    constant,
+    mapped,
+    real,
+    varies,
+    whole_shape,
+)
 from qcompile.frontend.torch.value import Value
-from qcompile.ir import Node, ops
+from qcompile.ir import Node, match, ops
 
 _DIRECTIONS = {"Greater": 1, "GreaterOrEqual": 1, "Less": -1, "LessOrEqual": -1}
 COMPARISONS = {*_DIRECTIONS, "Equal"}
@@ -42,6 +51,27 @@ def is_nonzero(call: Call, x: Operand) -> Value:
     return mapped(equal(call, x, np.zeros(())), ops.Affine(-1, 1))
 
 
+@converts("IsNaN")
+def is_nan(call: Call, x: Operand) -> Operand:
+    """PyTorch guards attention with it, in case a mask hides every key."""
+    if _is_softmax_of_fixed_mask(real(x.source if isinstance(x, View) else x).node):
+        return np.zeros(whole_shape(x, call.batch), bool)
+    return _is_unordered(call, x)
+
+
+def _is_softmax_of_fixed_mask(node: Node) -> bool:
+    """With some key in every row that the mask does not hide."""
+    chain = match(node, ops.Softmax, ops.Add)
+    mask = chain[1].inputs[1].op if chain else None
+    return isinstance(mask, ops.Constant) and bool(np.isfinite(mask.values.max(axis=-1)).all())
+
+
+@pointwise
+def _is_unordered(call: Call, x: Operand) -> Value:
+    sides = (_beyond(call, x, np.zeros(()), side, True) for side in (1, -1))
+    return mapped(combined(call, ops.Maximum(), *sides), ops.Affine(-1, 1))
+
+
 @converts("Not")
 @pointwise
 def negation(call: Call, x: Operand) -> Value:
@@ -66,8 +96,16 @@ def sign(call: Call, x: Operand) -> Coded:
 
 
 @converts("Where")
-@pointwise
 def where(call: Call, condition: Operand, yes: Operand, no: Operand) -> Operand:
+    shapes = [whole_shape(x, call.batch) for x in (condition, yes, no)]
+    is_never = not varies(condition) and not constant(condition).any()
+    if is_never and varies(no) and np.broadcast_shapes(*shapes) == shapes[2]:
+        return no
+    return _choose(call, condition, yes, no)
+
+
+@pointwise
+def _choose(call: Call, condition: Operand, yes: Operand, no: Operand) -> Operand:
     same_shape = result_shape(call, condition, yes, no) == condition.shape
     if isinstance(condition, Coded) and same_shape and not (varies(yes) or varies(no)):
         ones, zeros = np.unique(constant(yes)).astype(float), np.unique(constant(no)).astype(float)

@@ -1,6 +1,7 @@
 """Ops that pick, reorder, join and pad."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -14,6 +15,7 @@ from qcompile.frontend.onnx.pointwise import constant_node, one_sample
 from qcompile.frontend.onnx.tensors import (
     Operand,
     ShapeMismatch,
+    View,
     as_view,
     constant,
     lacks_batch,
@@ -95,7 +97,17 @@ def concat(call: Call, *parts: Operand) -> Operand:
     (axis,) = counted_from_start([call.get("axis")], rank)
     if call.batch == 1 and (not axis or any(map(lacks_batch, parts))):
         return without_batch(_joined(call, [with_batch(part, rank) for part in parts], axis + 1))
+    if any(isinstance(part, View) and part.is_tokens for part in parts):
+        return _joined_tokens(call, parts, axis, rank)
     return _joined(call, parts, axis)
+
+
+def _joined_tokens(call: Call, parts: Sequence[Operand], axis: int, rank: int) -> Operand:
+    """They keep their features as channels, as when a class token joins the patches."""
+    turn = partial(np.moveaxis, source=-1, destination=1)
+    turned = [rearranged(x, call.batch, turn) if varies(x) else turn(constant(x)) for x in parts]
+    joined = _joined(call, turned, axis and (1 if axis == rank - 1 else axis + 1))
+    return rearranged(joined, call.batch, lambda numbers: np.moveaxis(numbers, 1, -1))
 
 
 def _joined(call: Call, parts: Sequence[Operand], axis: int) -> Operand:

@@ -12,7 +12,7 @@ import numpy as np
 
 from qcompile.frontend.onnx import dtypes
 from qcompile.frontend.onnx.call import CONVERTERS, STANDARD_DOMAINS, Call, converts
-from qcompile.frontend.onnx.converters import elementwise, layers
+from qcompile.frontend.onnx.converters import elementwise, layers, products
 from qcompile.frontend.onnx.converters.staircases import by_channel, divided, scaled, stepped
 from qcompile.frontend.onnx.pointwise import pointwise
 from qcompile.frontend.onnx.tensors import Coded, Operand, constant, real, varies, whole_shape
@@ -139,7 +139,7 @@ def qlinear_conv(call: Call, *inputs: Any) -> Operand:
 
 @converts("QLinearMatMul")
 def qlinear_matmul(call: Call, *inputs: Any) -> Operand:
-    y = layers.matmul(call, _operand(call, inputs, 0, -2), _operand(call, inputs, 3, -1))
+    y = products.matmul(call, _operand(call, inputs, 0, -2), _operand(call, inputs, 3, -1))
     return _result(call, y, *inputs[6:8])
 
 
@@ -149,7 +149,7 @@ def integer_layer(call: Call, x: Operand, weight: Operand, *zeros: Operand | Non
     is_conv = call.kind == "ConvInteger"
     x = _dequantized(call, x, ONE, input_zero, 1 if is_conv else -2, call.input_dtype(0))
     weight = _dequantized(call, weight, ONE, weight_zero, 0 if is_conv else -1, call.input_dtype(1))
-    return layers.conv(call, x, weight) if is_conv else layers.matmul(call, x, weight)
+    return layers.conv(call, x, weight) if is_conv else products.matmul(call, x, weight)
 
 
 @converts("QGemm", domains=RUNTIME_DOMAIN)
@@ -157,7 +157,7 @@ def quantized_gemm(call: Call, *inputs: Any) -> Operand:
     weight = _operand(call, inputs, 3, axis=0 if call.get("transB") else 1)
     bias, scale, zero = (*inputs, None, None, None)[6:9]
     bias = _real_bias(bias, inputs[1], constant(inputs[4]) * call.get("alpha", 1.0))
-    y = layers.gemm(call, _operand(call, inputs, 0), weight, bias)
+    y = products.gemm(call, _operand(call, inputs, 0), weight, bias)
     return y if scale is None else _result(call, y, scale, zero)
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from qcompile.errors import QCompileError
 from qcompile.frontend.torch.geometry import Geometry, filters_first, layer_arguments
 from qcompile.frontend.torch.network import LAYER_FUNCTIONS
@@ -36,13 +34,6 @@ def _converter(function: str) -> Callable[..., Value | Node]:
 
 for _name in LAYER_FUNCTIONS:
     converts(_name)(_converter(_name))
-
-
-@converts("matmul", "mm")
-def matrix_product(input: Value, other: Tensor) -> Value | Node:
-    is_dense = isinstance(input, Value) and isinstance(other, Tensor) and other.dim() <= 2
-    supported(is_dense, "a matrix product other than by a constant matrix on the right")
-    return weighted_layer("linear", input, other.t())
 
 
 @converts("dropout", "dropout1d", "dropout2d", "alpha_dropout", "feature_alpha_dropout")

@@ -22,7 +22,13 @@ def identity(input: Value, *args: Any, **kwargs: Any) -> Value:
 def cat(tensors: Sequence[Value | Tensor], dim: int = 0, axis: int | None = None) -> Value:
     first = next(part for part in tensors if isinstance(part, Value))
     dim = (dim if axis is None else axis) % first.rank
-    parts = [_as_value(x, first.rank) for x in tensors if isinstance(x, Value) or x.numel()]
+    tensors = [x for x in tensors if isinstance(x, Value) or x.numel()]
+    if dim and any(isinstance(x, Value) and x.has_features_last for x in tensors):
+        # Tokens, such as a class token and the patches, keep their features as channels.
+        turned = [x.moved(-1, 1) if isinstance(x, Value) else x.movedim(-1, 1) for x in tensors]
+        stored = [Value(x.node, x.shape) if isinstance(x, Value) else x for x in turned]
+        return cat(stored, 1 if dim == first.rank - 1 else dim + 1).moved(1, -1)
+    parts = [_as_value(x, first.rank) for x in tensors]
     if first.order and all(part.order == first.order for part in parts):
         supported(dim, "working across the batch")
         return cat([part.unpermuted for part in parts], first.order[dim - 1] + 1).like(first)

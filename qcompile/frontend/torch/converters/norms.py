@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qcompile.frontend.decompositions import reductions
 from qcompile.frontend.torch.converters.arithmetic import add, multiply
-from qcompile.frontend.torch.converters.reductions import along
+from qcompile.frontend.torch.converters.reductions import AlongAxes, along
 from qcompile.frontend.torch.value import Value, converts, supported, to_array
 from qcompile.ir import ops
 
@@ -74,8 +74,8 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Value:
-    dims = range(-len(normalized_shape), 0)
-    return _scaled(along(input, dims, partial(reductions.standardize, epsilon=eps)), weight, bias)
+    norm = partial(reductions.standardize, epsilon=eps)
+    return _scaled(_along_last(input, len(normalized_shape), norm), weight, bias)
 
 
 @converts("rms_norm")
@@ -86,8 +86,8 @@ def rms_norm(
     eps: float | None = None,
 ) -> Value:
     epsilon = float(np.finfo(np.float32).eps) if eps is None else eps
-    dims = range(-len(normalized_shape), 0)
-    return _scaled(along(input, dims, partial(reductions.rms_norm, epsilon=epsilon)), weight, None)
+    norm = partial(reductions.rms_norm, epsilon=epsilon)
+    return _scaled(_along_last(input, len(normalized_shape), norm), weight, None)
 
 
 @converts("local_response_norm")
@@ -96,6 +96,12 @@ def local_response_norm(
 ) -> Value:
     reach = size // 2, (size - 1) // 2
     return Value(reductions.local_response_norm(input.node, reach, alpha, beta, k), input.shape)
+
+
+def _along_last(x: Value, count: int, norm: AlongAxes) -> Value:
+    if count > 1:
+        return along(x, range(-count, 0), norm)
+    return x.with_channels_at(-1, lambda pixels: norm(pixels.node, [reductions.CHANNELS]))
 
 
 def _scaled(x: Value, weight: Tensor | None, bias: Tensor | None) -> Value:

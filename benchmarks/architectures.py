@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, max_pool2d
 
+from qcompile.models import ViT
+
 Shape = tuple[int, ...]
 Activation = Callable[[], nn.Module]
 IMAGENET_CLASSES = 1000
@@ -232,3 +234,47 @@ def perceptron(shape: Shape, width: float, classes: int = 10) -> nn.Module:
         for inputs in sizes
     )
     return nn.Sequential(*hidden, nn.Linear(sizes[-1], classes))
+
+
+def deit(shape: Shape, width: float = 1) -> nn.Module:
+    """DeiT-tiny."""
+    return ViT(shape, IMAGENET_CLASSES, scaled(192, width), 12, heads=3, expansion=4, patch=16)
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class ConvNeXtBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(channels, channels, 7, padding=3, groups=channels),
+            ChannelNorm(channels),
+            nn.Conv2d(channels, 4 * channels, 1),
+            nn.GELU(),
+            nn.Conv2d(4 * channels, channels, 1),
+        )
+        self.scale = nn.Parameter(0.1 + 0.1 * torch.rand(channels, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.scale * self.body(x)
+
+
+def convnext(shape: Shape, width: float = 1) -> nn.Module:
+    """ConvNeXt-atto."""
+    channels = scaled(40, width)
+    layers = [nn.Conv2d(shape[0], channels, 4, 4), ChannelNorm(channels)]
+    for stage, depth in enumerate((2, 2, 6, 2)):
+        if stage:
+            layers += ChannelNorm(channels), nn.Conv2d(channels, 2 * channels, 2, 2)
+            channels *= 2
+        layers += [ConvNeXtBlock(channels) for _ in range(depth)]
+    head = (
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.LayerNorm(channels),
+        nn.Linear(channels, IMAGENET_CLASSES),
+    )
+    return nn.Sequential(*layers, *head)

@@ -30,6 +30,8 @@ METHODS: dict[str, list[str]] = {
 WIDE = ("int8", "w4a4", "ternary-a8")
 EVERY_WIDTH = (*WIDE, "w2a2", "w1a1")
 INT8_PEERS = ("openvino-int8", "onnxruntime-int8")
+EVERY_PEER = (*INT8_PEERS, "onnxruntime-float")
+WITH_FLOAT = ("float", *WIDE)
 ARM_PEERS = ("litert-int8", "onnxruntime-int8")
 SAMPLES = 4  # for BatchNorm's statistics and the quantizers' ranges
 
@@ -92,13 +94,15 @@ _ALL = (
         _resnet18,
         IMAGE,
         precisions=("float", *EVERY_WIDTH, "w1a2"),
-        peers=(*INT8_PEERS, "onnxruntime-float"),
+        peers=EVERY_PEER,
     ),
     Case("resnet50", _resnet50, IMAGE),
     Case("mobilenet2", nets.mobilenet_v2, IMAGE),
     Case("mobilenet3", nets.mobilenet_v3, IMAGE),
     Case("efficientnet", nets.efficientnet_lite, IMAGE),
     Case("densenet", nets.densenet, IMAGE),
+    Case("deit", nets.deit, IMAGE, precisions=WITH_FLOAT, peers=EVERY_PEER),
+    Case("convnext", nets.convnext, IMAGE, precisions=WITH_FLOAT, peers=EVERY_PEER),
     Case("unet", nets.UNet, (3, 128, 128)),
     Case("keyword", nets.keyword_network, (1, 49, 10)),
     Case("perceptron", nets.perceptron, (784,)),
@@ -108,6 +112,8 @@ _ALL = (
     _held_out("mobilenet3", nets.mobilenet_v3, (3, 256, 192), 0.75),
     _held_out("efficientnet", nets.efficientnet_lite, (3, 260, 260), 1.1),
     _held_out("densenet", partial(nets.densenet, depths=(4, 8, 12, 8)), (3, 160, 160), 0.75),
+    _held_out("deit", nets.deit, (3, 160, 192), 1.25),
+    _held_out("convnext", nets.convnext, (3, 160, 192), 1.2),
     _held_out("unet", nets.UNet, (3, 96, 160), 1.5),
     _held_out("keyword", nets.keyword_network, (1, 98, 40), 0.375),
     _held_out("perceptron", nets.perceptron, (490,), 0.4),

@@ -38,6 +38,8 @@ SETTINGS = {
     "resnet50.a1_in1k": UNIFORM,
     "mobilenetv2_100.ra_in1k": (*UNIFORM, SEARCH),
     "mobilenetv3_small_100.lamb_in1k": (UNIFORM[0], SEARCH),
+    "deit_tiny_patch16_224.fb_in1k": UNIFORM,
+    "convnext_atto.d2_in1k": UNIFORM,
 }
 
 

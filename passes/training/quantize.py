@@ -35,7 +35,7 @@ class ComputedLayer(QuantizedLayer):
         with self._given(weight, bias):
             return super().forward(x)
 
-    def freeze(self, x: Value, weight: Tensor, bias: Tensor | None) -> Node:  # type: ignore[override]
+    def freeze(self, x: Value, weight: Tensor, bias: Tensor | None) -> Value | Node:  # type: ignore[override]
         with self._given(weight, bias):
             return super().freeze(x)
 

@@ -57,7 +57,10 @@ class QuantizedLayer(nn.Module):
         scaled = sums * per_channel(scale, sums).to(sums.dtype)
         return scaled if bias is None else scaled + per_channel(bias, sums)
 
-    def freeze(self, x: Value) -> Node:
+    def freeze(self, x: Value) -> Value | Node:
+        return self._nodes(x) if self.geometry.dimensions else x.with_channels_at(1, self._nodes)
+
+    def _nodes(self, x: Value) -> Node:
         node, weight = self.geometry.operand(x), self._weight()
         activation = Quantized(torch.empty(0), 1.0, ())
         if self.input_quantizer:

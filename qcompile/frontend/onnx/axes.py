@@ -99,17 +99,18 @@ def along(
     axes: Sequence[int],
     function: Callable[[Node, Sequence[int]], Node],
     one_axis: bool = False,
+    as_channels: bool = False,
 ) -> Operand:
     """Apply IR ops that take IR axes. The result keeps those axes, though their sizes may change.
 
-    With `one_axis`, `function` is given exactly one.
+    With `one_axis`, `function` is given exactly one; with `as_channels`, that of the channels.
     """
     rank = len(whole_shape(x, call.batch))
     axes = counted_from_start(axes, rank)
-    is_plain = 1 < rank <= 4 and 0 not in axes
+    is_plain = 1 < rank <= 4 and 0 not in axes and not as_channels
     if isinstance(x, View) or not is_plain:
         lines = Lines.of(x, axes, call.batch)
-        if lines.are_channels and not (one_axis or lines.are_pixels):
+        if lines.are_channels and not (one_axis or as_channels or lines.are_pixels):
             return lines.from_channels(function(real(lines.view.source).node, PIXELS))
         if lines.are_pixels or not (is_plain and lines.view.keeps_batch):
             return lines.from_pixels(function(real(lines.as_pixels()).node, [CHANNELS]))

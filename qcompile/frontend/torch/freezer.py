@@ -65,6 +65,12 @@ class _Freezer(Dataflow):
     def __init__(self, net: Network) -> None:
         super().__init__(net)
         self.steps: list[Step] = []
+        self.projections = {
+            id(weight): name.removesuffix(".weight")
+            for path, module in net.named_modules()
+            if isinstance(module, nn.MultiheadAttention)
+            for name, weight in module.named_parameters(path)
+        }
 
     def convert(self, inputs: list[Value]) -> list[Value]:
         samples = noise([x.shape for x in inputs], [1] * BATCH, device_of(self.net))
@@ -96,7 +102,7 @@ class _Freezer(Dataflow):
         try:
             check_known(call)
             if all(x.value is not None for x in operands):
-                values = convert(call, args, kwargs, results, self.path)
+                values = convert(call, args, kwargs, results, self._layer_name(call))
         except QCompileError as error:
             problems.append(self.problem(error))
             if call.name == "setitem":  # its effect may be read through any view
@@ -104,6 +110,11 @@ class _Freezer(Dataflow):
         values = values or list(map(_stand_in, results))
         self.steps.append(Step(call.name, values))
         return [Flow(value, tuple(dict.fromkeys(problems))) for value in values]
+
+    def _layer_name(self, call: Call) -> str:
+        """Attention applies two layers' weights itself, so its own path would name them alike."""
+        is_dense = call.name == "linear" and len(call.args) > 1
+        return self.projections.get(id(call.args[1]), self.path) if is_dense else self.path
 
 
 def _with_reciprocals(graph: ir.Graph) -> ir.Graph:

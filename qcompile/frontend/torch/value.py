@@ -53,12 +53,18 @@ class Value:
         return self.order[-1:] == (0,)
 
     @property
+    def has_pixels_in_order(self) -> bool:
+        """True unless its rows and columns are stored the other way round."""
+        axes = [axis for axis, n in zip(self.order, self.shape, strict=False) if axis and n > 1]
+        return axes == sorted(axes)
+
+    @property
     def unpermuted(self) -> "Value":
         return Value(self.stored, self.stored_shape)
 
     def permuted(self, dims: Sequence[int]) -> "Value":
         """As `Tensor.permute`. The batch stays first."""
-        batch, *axes = (dim % self.rank - 1 for dim in dims)
+        batch, *axes = (int(dim) % self.rank - 1 for dim in dims)
         supported(batch == -1, "moving the batch out of the first dimension")
         order = tuple(self.order[axis] if self.order else axis for axis in axes)
         shape = tuple(self.shape[axis] for axis in axes)
@@ -77,10 +83,11 @@ class Value:
     def with_channels_at(self, dim: int, function: Callable[["Value"], Node]) -> "Value":
         """For a `function` of each pixel's channels, which may change how many there are."""
         x = self.moved(dim, 1)
-        source = x.unpermuted if x.order[:1] == (0,) else Value(x.node, x.shape)
+        stays = x.order[:1] == (0,) and x.has_pixels_in_order
+        source = x.unpermuted if stays else Value(x.node, x.shape)
         node = function(source)
         result = Value(node, (node.type.channels, *source.shape[1:]))
-        return (result.like(x) if x.order[:1] == (0,) else result).moved(1, dim)
+        return (result.like(x) if stays else result).moved(1, dim)
 
     def then(self, *steps: Op) -> "Value":
         """The result of ops that keep the shape."""
@@ -95,7 +102,11 @@ class Value:
             return self
         if self.has_features_last and shape[-1:] == self.shape[-1:]:
             # Pixels become tokens, or tokens pixels, and the channels stay where they are.
-            return self.moved(-1, 1).reshaped((shape[-1], *shape[:-1])).moved(1, -1)
+            # Axes of length one go first, where they leave the IR's rows and columns as they are.
+            axes = [len(shape) - 1, *np.argsort(np.greater(shape[:-1], 1), kind="stable").tolist()]
+            x = self.moved(-1, 1)
+            x = x.unpermuted if x.has_pixels_in_order else Value(x.node, x.shape)
+            return x.reshaped(tuple(shape[n] for n in axes)).permuted([0, *np.argsort(axes) + 1])
         wanted = channels_last_shape(shape)
         same = wanted == self.node.type.shape
         return Value(self.node if same else ops.Reshape(wanted)(self.node), shape)

@@ -84,18 +84,22 @@ def softmax(call: Call, x: Operand) -> Operand:
 
 
 @converts("BatchNormalization")
-def batch_norm(call: Call, x: Operand, *parameters: Operand) -> Value:
+def batch_norm(call: Call, x: Operand, *parameters: Operand) -> Operand:
     is_training = call.get("training_mode") or any(call.proto.output[1:])
     supported(not is_training, "BatchNorm in training mode")
     weight, bias, mean, variance = map(constant, parameters)
-    return real(x).then(ops.BatchNorm(mean, variance, weight, bias, _epsilon(call)))
+    norm = ops.BatchNorm(mean, variance, weight, bias, _epsilon(call))
+    if isinstance(x, View) and x.is_tokens and x.numbers.ndim == 2:
+        return viewed(real(x.source).then(norm), x.numbers, call.batch)
+    return real(x).then(norm)
 
 
 @converts("LayerNormalization", "RMSNormalization")
 def layer_norm(call: Call, x: Operand, scale: Operand, bias: Operand | None = None) -> Operand:
     norm = reductions.rms_norm if call.kind == "RMSNormalization" else reductions.standardize
     axes = _from_axis(call, x, call.get("axis", -1))
-    y = multiply(call, along(call, x, axes, partial(norm, epsilon=_epsilon(call))), scale)
+    y = along(call, x, axes, partial(norm, epsilon=_epsilon(call)), as_channels=len(axes) == 1)
+    y = multiply(call, y, scale)
     return y if bias is None else add(call, y, bias)
 
 

@@ -35,7 +35,7 @@ def combined(function: Callable[..., Node], *operands: Operand) -> Value:
     """`function` of a node for each operand. The result is stored as the largest operand is."""
     values = [x for x in operands if isinstance(x, Value)]
     supported(len({x.rank for x in values}) == 1, "broadcasting between tensors of different ranks")
-    largest = max(values, key=lambda x: (prod(x.shape), x.has_features_last))
+    largest = max(values, key=lambda x: (prod(x.shape), x.has_features_last, x.has_pixels_in_order))
     axes = np.argsort(largest.order).tolist() or list(range(len(largest.shape)))
     aligned = [
         x.permuted([0, *(axis + 1 for axis in axes)])

@@ -58,8 +58,15 @@ def write_onnx(model: torch.nn.Module, samples: Array, out: Path) -> None:
         torch.onnx.export(model, (torch.tensor(samples[:1]),), out, input_names=["x"], dynamo=False)
 
 
+def has_attention(source: Path) -> bool:
+    return {"Softmax", "MatMul"} <= {node.op_type for node in onnx.load(source).graph.node}
+
+
 def write_onnx_int8(source: Path, samples: Array, out: Path, for_arm: bool = False) -> None:
-    """ONNX Runtime is fastest with signed activations on ARM, and with unsigned ones on x86."""
+    """ONNX Runtime is fastest with signed activations on ARM, and with unsigned ones on x86.
+
+    For a transformer it is fastest when it finds the activations' ranges as it runs.
+    """
     feeds = iter({"x": sample} for sample in samples[:, None])
 
     class Reader(quantization.CalibrationDataReader):
@@ -69,6 +76,10 @@ def write_onnx_int8(source: Path, samples: Array, out: Path, for_arm: bool = Fal
     saturates = SATURATES and not for_arm
     kind = quantization.QuantType.QInt8 if for_arm else quantization.QuantType.QUInt8
     quantization.quant_pre_process(source, out, skip_symbolic_shape=True)
+    if has_attention(source):
+        dense = ["MatMul", "Gemm"]
+        quantization.quantize_dynamic(out, out, dense, per_channel=True, reduce_range=saturates)
+        return
     quantization.quantize_static(
         out, out, Reader(), per_channel=True, reduce_range=saturates, activation_type=kind
     )
@@ -83,7 +94,10 @@ def write_openvino_int8(source: Path, samples: Array, out: Path, scored: bool = 
             disable_bias_correction=not scored,
             overflow_fix=nncf.OverflowFix.ENABLE if SATURATES else None,
         )
-        model = nncf.quantize(model, data, subset_size=len(samples), advanced_parameters=settings)
+        kind = nncf.ModelType.TRANSFORMER if has_attention(source) else None
+        model = nncf.quantize(
+            model, data, subset_size=len(samples), model_type=kind, advanced_parameters=settings
+        )
     openvino.save_model(model, out, compress_to_fp16=False)
 
 

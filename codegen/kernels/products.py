@@ -45,7 +45,7 @@ def multiply(
             k.let(tile_start(across, width, columns)),
         )
         sums = [[k.variable(splat(0, lanes, "float32")) for _ in starts] for _ in range(height)]
-        with k.loop(k.hidden(depth)) as term:
+        with k.loop(depth) as term:
             factors = [k.let(right.load(term * right_down + first + n, lanes)) for n in starts]
             column = left.at(top * left_down + term * left_across)
             for row, totals in enumerate(sums):
@@ -64,8 +64,13 @@ def _register_tile(isa: InstructionSet, rows: int, vectors: int, lanes: int) -> 
         turn = max(height * width, BUSY_SUMS) + (height + width) / 4
         return ceil_div(rows, height) * ceil_div(vectors, width) * turn
 
+    def fits(tile: tuple[int, int]) -> bool:
+        height, width = tile
+        # For ARM, LLVM loads every row's factor before it uses the first.
+        return tile == (1, 1) or (height + 1) * width + (2 if isa.is_x86 else height) <= registers
+
     tiles = product(range(1, min(rows, MOST_ROWS) + 1), range(1, min(vectors, MOST_VECTORS) + 1))
-    return min((t for t in tiles if t == (1, 1) or (t[0] + 1) * t[1] < registers), key=cost)
+    return min(filter(fits, tiles), key=cost)
 
 
 @tiled_kernel(ops.MatMul)

@@ -11,7 +11,7 @@ from qcompile.post_training.execution import padded
 from qcompile.post_training.frontier import Frontier
 from qcompile.post_training.grids import choose_grid
 from qcompile.post_training.layers import FittedLayer, Grid, Layer
-from qcompile.post_training.rounding import round_with_feedback
+from qcompile.post_training.rounding import BLOCK, round_with_feedback
 from qcompile.quantizers.ranges import NEGLIGIBLE, draw, least_error_steps, weight_levels
 
 LEAST_PATCHES, PATCHES_PER_WEIGHT = 8_000, 6
@@ -20,6 +20,7 @@ LARGEST_FAN_IN = 10_000
 PANEL = 384  # rows of the covariance that are summed at once; only its lower triangle is needed
 STEP_WIDENING, MOST_WIDENED_LEVELS = 1.07, 32
 """Feedback spreads the weights, so a step that clips must be wider than suits plain rounding."""
+STEP_SPREAD, MOST_TRIES, TRYING_WORK = 0.15, 32, 10**9
 
 # The weights of the prior in `_regularised`.
 LEAST_DOUBT, DOUBT_PER_PATCH, COHERENCE, QUIET_SHARE, RIDGE = 0.01, 1.0, 0.1, 0.3, 0.001
@@ -83,13 +84,31 @@ def _solve(weight: Tensor, moments: Moments, taps: int, levels: range) -> tuple[
     refitted = weight[..., order] + correction.mT
     step, _ = least_error_steps(refitted, energy[..., order], levels)
     step = step * (STEP_WIDENING if len(levels) <= MOST_WIDENED_LEVELS else 1)
-    steps = round_with_feedback(refitted / step[..., None], factor, levels)
+    steps, step = _best_rounding(refitted, step, factor, levels)
+    return steps[..., order.argsort()], step
+
+
+def _best_rounding(
+    weight: Tensor, step: Tensor, factor: Tensor, levels: range
+) -> tuple[Tensor, Tensor]:
+    """Rounds with several steps near `step`, and keeps each filter's best.
+
+    The smaller a filter is, the more its error varies by chance, and the cheaper a try is.
+    """
+    groups, filters, fan_in = weight.shape
+    tries = max(1, min(MOST_TRIES, TRYING_WORK // (weight.numel() * max(fan_in, BLOCK))))
+    spread = STEP_SPREAD if len(levels) <= MOST_WIDENED_LEVELS else STEP_SPREAD / 2
+    changes = 1 + spread * ((torch.arange(tries) + 0.5) * 2 / tries - 1)
+    step = step[:, None] * changes[:, None]  # [groups, tries, filters]
+    steps = round_with_feedback((weight[:, None] / step[..., None]).flatten(1, 2), factor, levels)
 
     # With the integers settled, least squares gives a slightly better step.
-    got, wanted = steps.clamp(levels[0], levels[-1]).round() @ factor, refitted @ factor
-    power = got.square().sum(2)
-    step = torch.where(power > 0, (got * wanted).sum(2) / power, step)
-    return steps[..., order.argsort()], step
+    got = (steps.clamp(levels[0], levels[-1]).round() @ factor).view(groups, tries, filters, -1)
+    wanted, power = (weight @ factor)[:, None], got.square().sum(3)
+    step = torch.where(power > 0, (got * wanted).sum(3) / power, step)
+    best = (got * step[..., None] - wanted).square().sum(3).argmin(1, keepdim=True)
+    steps = steps.reshape(got.shape).take_along_dim(best[..., None], 1)
+    return steps[:, 0], step.take_along_dim(best, 1)[:, 0]
 
 
 def _regularised(covariance: Tensor, taps: int, patches: int) -> Tensor:

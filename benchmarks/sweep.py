@@ -1,4 +1,4 @@
-"""Builds torchvision's convolutional models and forty of timm's, and compares each with PyTorch.
+"""Builds many of torchvision's models and of timm's, and compares each with PyTorch.
 
 It needs an environment that has torchvision and timm beside qcompile, and carries on where it
 stopped. Weights are random, so nothing is downloaded.
@@ -9,8 +9,11 @@ import tempfile
 from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import partial
+from itertools import product
+from pathlib import Path
 
 import numpy as np
+import peers
 import timm
 import torch
 from networks import settled
@@ -18,6 +21,7 @@ from records import read_record, update_record
 from torchvision import models
 
 import qcompile
+from qcompile.api.execution import open_build
 from qcompile.errors import QCompileError
 from qcompile.ir import Array
 
@@ -25,7 +29,17 @@ SIDE = 128
 MOST_PARAMETERS = 70e6  # larger ones only repeat the layers of their smaller relatives
 MOST_ERROR = 1e-3  # relative to the largest output
 MOST_ROUNDING = 5  # times PyTorch's own, since deep random networks magnify every rounding error
-TRANSFORMERS = ("vit", "swin", "maxvit")
+WITH_ATTENTION = ("vit", "swin", "maxvit")
+TRANSFORMERS = {
+    "timm/deit_tiny_patch16_224": 224,
+    "timm/vit_small_patch32_224": 224,
+    "timm/convnext_atto": 224,
+    "timm/mobilevit_xxs": 256,
+    "torchvision/vit_b_32": 224,
+    "torchvision/convnext_tiny": SIDE,
+}
+"""With the side of each one's input. They are built in all the `WAYS`."""
+WAYS = {"": ("host", False), " from ONNX": ("host", True), " under QEMU": ("arm", False)}
 TIMM = """
     cs3darknet_focus_s cspresnet50 darknet17 densenetblur121d dla34 dpn68 ecaresnet26t
     efficientnet_lite0 ese_vovnet19b_dw fbnetc_100 gernet_s ghostnet_100 hardcorenas_a hgnetv2_b0
@@ -38,7 +52,7 @@ TIMM = """
 
 
 def makers() -> dict[str, Callable[[], torch.nn.Module]]:
-    classifiers = [x for x in models.list_models(models) if not x.startswith(TRANSFORMERS)]
+    classifiers = [x for x in models.list_models(models) if not x.startswith(WITH_ATTENTION)]
     found = {name: partial(models.get_model, name) for name in classifiers}
     for name in models.list_models(models.segmentation):
         found[name] = partial(models.get_model, name, weights_backbone=None)
@@ -57,15 +71,33 @@ def output_of(model: torch.nn.Module, x: torch.Tensor) -> Array:
     return (y["out"] if isinstance(y, dict) else y).numpy()
 
 
-def outcome(make: Callable[[], torch.nn.Module], side: int) -> dict[str, str]:
+@torch.no_grad()
+def transformer(name: str) -> torch.nn.Module:
+    library, _, name = name.partition("/")
+    model = timm.create_model(name) if library == "timm" else models.get_model(name)
+    for parameter in model.parameters():
+        if parameter.abs().max() < 1e-4:  # a head or a layer scale of zero would hide any fault
+            parameter.normal_(0, 0.1)
+    return model
+
+
+def outcome(
+    make: Callable[[], torch.nn.Module], side: int, target: str = "host", through_onnx: bool = False
+) -> dict[str, str]:
     torch.manual_seed(0)
     x = torch.randn(4, 3, side, side)
     model = settled(make(), x).eval()
     expected = output_of(model, x[:1])
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            graph = qcompile.freeze(qcompile.prepare(model, x[:1], "float").eval())
-            actual = qcompile.runtime.load(qcompile.build(graph, out=scratch))(x[:1].numpy())
+            if through_onnx:
+                peers.write_onnx(model, x.numpy(), file := Path(scratch, "model.onnx"))
+                graph = qcompile.import_onnx(file)
+            else:
+                graph = qcompile.freeze(qcompile.prepare(model, x[:1], "float").eval())
+            actual = open_build(qcompile.build(graph, target, Path(scratch, "build")))(
+                x[:1].numpy()
+            )
     except Exception as error:
         kind = "refused" if isinstance(error, QCompileError) else "raw exception"
         return {"outcome": kind, "reason": str(error).partition("\n")[0]}
@@ -81,9 +113,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--again", default="", help="a pattern of the names to run once more")
     again = parser.parse_args().again
-    for name, make in makers().items():
+    trials = {
+        name: partial(outcome, make, 299 if "inception" in name else SIDE)
+        for name, make in makers().items()
+    }
+    for (name, side), (way, options) in product(TRANSFORMERS.items(), WAYS.items()):
+        trials[f"transformers{way}/{name}"] = partial(
+            outcome, partial(transformer, name), side, *options
+        )
+    for name, trial in trials.items():
         if name not in read_record("sweep") or fnmatch(name, again):
-            result = outcome(make, 299 if "inception" in name else SIDE)
+            result = trial()
             print(name, result, flush=True)
             update_record("sweep", name, result)
 

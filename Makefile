@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test lint bench
+.PHONY: demo test sweeps lint bench
 
 demo: .venv/installed
 	$(BIN)/qcompile train
@@ -16,7 +17,10 @@ demo: .venv/installed
 	fi
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
+	$(PYTEST) -m "not sweep"
+
+sweeps: .venv/installed-dev
+	$(PYTEST) -m sweep
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -170,6 +170,12 @@ TABLES: dict[str, Callable[[], str]] = {
         ("`lsq:w=4,a=4`", "lsq-cifar10", "w4a4"),
         ("`lsq:w=2,a=2`", "lsq-cifar10", "w2a2"),
     ),
+    "vit": partial(
+        study_table,
+        "vit",
+        {"float": "float", "ternary": "ternary weights", "binary": "binary weights and inputs"},
+        TOP1 | BYTES | {"ms": ("min_ms", ".3f")},
+    ),
     **speed_tables.TABLES,
     "sweep": coverage_tables.sweep,
     "onnx-models": coverage_tables.onnx_models,

@@ -87,6 +87,7 @@ def samples_that_agree(a, b):
 
 
 @pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.sweep
 def test_model_interpreter_and_build_agree(target):
     @seed(ALL_TARGETS.index(target))
     @settings(

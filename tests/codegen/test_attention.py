@@ -36,6 +36,7 @@ def test_attention_and_its_parts_match_pytorch(sizes, target):
 
 
 @pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.sweep
 def test_every_target_has_the_kernels_of_a_transformer(target):
     nodes, node, inputs, expected = attention(*SIZES[1])
     turned = ops.Rearrange(((2, (1, 0, 0)),), ((24, (0, 0, 1)),), ((19, (0, 1, 0)),))(nodes[2])

@@ -35,6 +35,8 @@ SHAPES = [
     ((10, 13, 65), 9, Window((3, 3), (2, 2), ((0, 1), (2, 0))), 1),
     ((6, 9, 1), 33, Window((2, 3), padding=((0, 0), (1, 1))), 1),
     ((1, 1, 150), 70, Window(), 1),
+    ((5, 7, 44), 27, Window(), 1),
+    ((3, 4, 64), 17, Window(), 1),
     ((2, 3, 43), 10, Window((3, 2), padding=((1, 0), (0, 0)), dilation=(1, 2)), 1),
     ((3, 5, 48), 20, Window((1, 2)), 1),
     ((7, 8, 24), 36, Window((2, 3), (1, 2), SAME, (2, 2)), 3),
@@ -132,6 +134,7 @@ def spread(kernels, count, random):
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
+@pytest.mark.sweep
 def test_every_kernel_is_exact_on_awkward_shapes(name):
     target = default_target(INSTRUCTION_SETS[name])
     require_target(target)

@@ -245,6 +245,7 @@ def test_dense_layers_round_attention_run_on_popcounts(name):
 
 
 @pytest.mark.parametrize("method", sorted(METHODS))
+@pytest.mark.sweep
 def test_every_method_trains_a_transformer(method):
     recipe = tiny_recipe(method_spec(method), model="vit:width=32,depth=2,relu=true", steps=12)
     qcompile.training.train(recipe, "run")

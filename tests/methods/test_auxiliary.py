@@ -71,6 +71,7 @@ def test_shared_weights_get_the_mean_of_the_two_gradients(batch, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [n for n in METHODS if n != "aux"])
+@pytest.mark.sweep
 def test_aux_trains_a_step_with_every_method(name):
     run = train(tiny_recipe([method_spec(name), "aux"], steps=2), "run")
     state = torch.load(run.checkpoint_file)["net"]

@@ -65,6 +65,7 @@ def test_an_empty_graph_is_the_plain_network(model):
 
 @pytest.mark.parametrize("target", ALL_TARGETS)
 @pytest.mark.parametrize("density", [0.02, 0.3])
+@pytest.mark.sweep
 def test_interactions_compile_exactly(model, target, density):
     x = torch.randn(4, 5, 6, 6)
     net = prepared(model, x, ["xnor", f"cibcnn:graph=random,density={density},unit=0.03"])

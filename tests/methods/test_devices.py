@@ -37,6 +37,7 @@ def test_the_stand_in_refuses_mixed_devices(on_gpu):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.sweep
 def test_every_method_trains_resumes_and_freezes(name, on_gpu):
     settings = {"model": "cnn:width=2", "data": image_folders("data", side=8, count=3), "steps": 3}
     settings |= {"batch_size": 4, "validation": 2, "test": False, "optimizer": "sgd"}

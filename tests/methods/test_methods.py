@@ -33,6 +33,7 @@ def test_every_method_learns_and_compiles(name):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.sweep
 def test_every_method_trains_in_mixed_precision(name):
     spec = method_spec(name) + ",features=1" * (name == "distill")
     runs = [train(tiny_recipe(spec, steps=8, precision=p), p) for p in ("float32", "bfloat16")]

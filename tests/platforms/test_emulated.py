@@ -23,6 +23,7 @@ PLACES = [
 
 
 @pytest.mark.parametrize(("target", "system"), PLACES)
+@pytest.mark.sweep
 def test_a_run_verifies_and_scores_the_same(cli, digits_run, target, system):
     require_target(target, os=system)
     cli(

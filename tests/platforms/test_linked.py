@@ -65,6 +65,7 @@ def test_an_android_library_exports_the_api_and_suits_a_shared_object(graph):
     assert in_code and not [r for r in in_code if "UABS" in r.type.name or "TLSLE" in r.type.name]
 
 
+@pytest.mark.sweep
 def test_a_windows_library_for_arm_exports_the_api(graph):
     library = lief.parse(qcompile.build(graph, "arm", "build", os="windows") / "model.dll")
     assert library.header.machine.name == "ARM64"

@@ -48,6 +48,7 @@ def test_flags_override_the_recipe_and_the_run_records_all(cli):
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
+@pytest.mark.sweep
 def test_every_recipe_takes_a_step_on_small_files(path):
     recipe = Recipe.of(read_settings(path))
     small = {"steps": 1, "batch_size": 2, "init": None, "workers": 0, "image_size": None}

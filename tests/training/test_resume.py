@@ -41,6 +41,7 @@ def saved_step(run="run"):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.sweep
 def test_a_resumed_run_ends_bit_for_bit_the_same(name, at_step):
     recipe = tiny_recipe(
         method_spec(name),

@@ -98,7 +98,8 @@ class _Origin(NamedTuple):
 
     @classmethod
     def of(cls, x: Node, may_scale: bool) -> "_Origin":
-        moves, scale = [], 1.0
+        moves: list[Node] = []
+        scale = 1.0
         while True:
             if isinstance(x.op, (*MOVES, ops.Resize)):
                 moves.insert(0, x)
@@ -142,7 +143,7 @@ class ReadHeadsInPlace(LoweringPass):
             if np.array_equal(places, numbered(x)[0]):
                 return x
             move = ops.Rearrange.matching(places, x.type.shape)
-            return move and move(x)
+            return move(x) if move else None
 
         def rule(node: Node, shared: Shared) -> Node | None:
             if not isinstance(op := node.op, ops.Attention) or op.heads > 1:

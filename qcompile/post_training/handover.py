@@ -20,9 +20,11 @@ def training_state(
     result = dict(state)
     for fitted in reversed(list(layers)):
         name = fitted.layer.name
-        original = state.get(f"{name}.weight")
+        weight_key = name if name in state else f"{name}.weight"  # attention has a bare parameter
+        original = state.get(weight_key)
         if original is not None and original.numel() == fitted.steps.numel():
             tensors = _layer_state(fitted, original, torch.tensor(plan[name]))
+            result[weight_key] = tensors.pop("weight")
             result |= {f"{name}.{key}": tensor for key, tensor in tensors.items()}
     return result
 

@@ -64,6 +64,25 @@ def test_training_continues_from_exactly_the_quantized_model(cli, trained):
     assert (Run(Path("third")).graph()(X) == Run(Path("fourth")).graph()(X)).all()
 
 
+ENCODER = """
+from torch import nn
+
+def make():
+    block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=True)
+    return nn.Sequential(nn.Flatten(1, 2), nn.Linear(8, 8), block, nn.Flatten(), nn.Linear(64, 10))
+"""
+
+
+@pytest.mark.parametrize("model", ["vit:width=16,depth=1", "encoder.py:make"])
+def test_training_continues_from_a_quantized_transformer(cli, model):
+    Path("encoder.py").write_text(ENCODER)
+    cli("train", "--model", model, "--method", "float", "--set", "steps=30", "--out", "float")
+    cli("quantize", model, "--init", "float", "--data", "digits", "--bits", "3/4", "--out", "first")
+    cli("train", "--model", model, "--init", "first", "--epochs", 0, "--out", "second")
+    first, second = (Run(Path(name)).graph()(X) for name in ("first", "second"))
+    assert np.median(np.abs(first - second).max(1)) < 1e-3
+
+
 def test_an_edited_plan_sets_the_widths_for_training(cli, trained):
     layers = {"stem.conv": "32/32", "features.0.conv": "3/32", "features.1.conv": "2/5"}
     Path("plan.json").write_text(json.dumps({"version": 1, "layers": layers}))

@@ -44,7 +44,7 @@ class PairedShorts(_PairedProducts):
 
     name = "pmaddwd"
     input_dtype, weight_dtype, inputs_per_lane = "int16", "int16", 2
-    others, spare_registers = 1, 2
+    others, spare_registers = 1.0, 2
 
     def multiply_add(self, total: Expr, x: Expr, w: Expr) -> Expr:
         return wrapping_add(total, self.pairs_of_shorts(x, w))

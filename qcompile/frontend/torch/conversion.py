@@ -157,9 +157,9 @@ def _convert_folded(
     call: Call, args: Any, kwargs: Any, results: list[Tensor], path: str
 ) -> list[Mixed]:
     """For tensors such as `x.reshape(-1, channels)`, whose first axis is not simply the batch."""
-    operands = [x for x in leaves((args, kwargs)) if isinstance(x, Value | Mixed)]
-    supported(all(isinstance(x, Mixed) for x in operands), MIXING)
-    fold, rank = operands[0].fold(BATCH), results[0].dim()
+    supported(not any(isinstance(x, Value) for x in leaves((args, kwargs))), MIXING)
+    first = next(x for x in leaves((args, kwargs)) if isinstance(x, Mixed))
+    fold, rank = first.fold(BATCH), results[0].dim()
     is_module = isinstance(call.target, nn.Module)
     trailing = None if is_module else converters.trailing_axes(op_of(call), args, kwargs)
 
@@ -185,10 +185,10 @@ def _convert_folded(
         supported(-fold.axis > trailing, "working across the batch")
         return [fold.redone(x) for x in convert_as(lambda x: x, shapes())]
     if is_pixelwise and rank + fold.axis != 1:  # the other axes are all pixels
-        turned = [(channels, first, *rest) for first, channels, *rest in shapes()]
+        turned = [(channels, rows, *rest) for rows, channels, *rest in shapes()]
         return [fold.redone(x.moved(1, 2)) for x in convert_as(lambda x: x.moved(1, 2), turned)]
 
-    supported(fold.axis == -operands[0].numbers.dim(), MIXING)
+    supported(fold.axis == -first.numbers.dim(), MIXING)
     supported(all(x.dim() and len(x) % BATCH == 0 for x in results), "working across the batch")
     rows, row_shapes = len(results[0]) // BATCH, [tuple(x.shape[1:]) for x in results]
     supported(rows <= MOST_ROWS, f"{op_of(call)} on over {MOST_ROWS} rows for each sample")

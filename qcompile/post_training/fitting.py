@@ -15,6 +15,7 @@ from qcompile.post_training.rounding import BLOCK, round_with_feedback
 from qcompile.quantizers.ranges import NEGLIGIBLE, draw, least_error_steps, weight_levels
 
 LEAST_PATCHES, PATCHES_PER_WEIGHT = 8_000, 6
+CHEAP_PATCHES, CHEAP_WORK = 16_000, 10**10
 LARGEST_FAN_IN = 10_000
 """A wider layer's covariance would take too much memory, so its weights are simply rounded."""
 PANEL = 384  # rows of the covariance that are summed at once; only its lower triangle is needed
@@ -41,8 +42,13 @@ class Moments:
     miss_covariance: Tensor  # [groups, fan-in, filters]
 
 
-def fit_layer(layer: Layer, widths: Widths, exact: Frontier, rough: Frontier) -> FittedLayer:
-    """Both frontiers stand just before the layer: the float network's, and the quantized one's."""
+def fit_layer(
+    layer: Layer, widths: Widths, exact: Frontier, rough: Frontier, positions: Tensor | None = None
+) -> FittedLayer:
+    """Both frontiers stand just before the layer: the float network's, and the quantized one's.
+
+    `positions` weighs the pixels of its result.
+    """
     grid, weight = None, layer.weight
     offset = torch.zeros(weight.shape[:2])
     if widths.activations != REAL:
@@ -50,7 +56,7 @@ def fit_layer(layer: Layer, widths: Widths, exact: Frontier, rough: Frontier) ->
         weight = weight / layer.by_input(grid.gain)
         offset = (weight * layer.by_input(grid.offset)).sum((2, 3))
     weight, levels = weight.flatten(2), weight_levels(widths.weights)
-    moments = _measure(layer, grid, weight, exact, rough)
+    moments = _measure(layer, grid, weight, exact, rough, positions)
     steps, scale = _solve(weight, moments, layer.conv.window.taps, levels)
 
     rounded = steps.clamp(levels[0], levels[-1]).round() * scale[..., None]
@@ -62,9 +68,15 @@ def fit_layer(layer: Layer, widths: Widths, exact: Frontier, rough: Frontier) ->
 def fitting_work(layer: Layer) -> float:
     """Roughly the multiplications that `fit_layer` and its frontiers take for 100 samples."""
     output, conv = layer.node.type, layer.conv
-    patches = min(100 * output.pixels, max(LEAST_PATCHES, PATCHES_PER_WEIGHT * conv.fan_in))
+    patches = min(100 * output.pixels, _patch_count(conv.fan_in))
     moving = 100 * output.pixels * output.channels * (conv.fan_in + 200)
     return moving + conv.groups * patches * min(conv.fan_in, LARGEST_FAN_IN) ** 2 + 1e10
+
+
+def _patch_count(fan_in: int) -> int:
+    return max(
+        LEAST_PATCHES, PATCHES_PER_WEIGHT * fan_in, min(CHEAP_PATCHES, CHEAP_WORK // fan_in**2)
+    )
 
 
 def _solve(weight: Tensor, moments: Moments, taps: int, levels: range) -> tuple[Tensor, Tensor]:
@@ -134,12 +146,17 @@ def _regularised(covariance: Tensor, taps: int, patches: int) -> Tensor:
 
 
 def _measure(
-    layer: Layer, grid: Grid | None, weight: Tensor, exact: Frontier, rough: Frontier
+    layer: Layer,
+    grid: Grid | None,
+    weight: Tensor,
+    exact: Frontier,
+    rough: Frontier,
+    positions: Tensor | None,
 ) -> Moments:
     """`weight` is [groups, filters, fan-in], for inputs on the grid."""
     groups, filters, fan_in = weight.shape
     source, random = layer.node.input, torch.Generator().manual_seed(0)
-    per_batch = ceil_div(max(LEAST_PATCHES, PATCHES_PER_WEIGHT * fan_in), rough.batches)
+    per_batch = ceil_div(_patch_count(fan_in), rough.batches)
     count, origin = 0, None
     total, squares = torch.zeros(2, groups, 1, fan_in)
     total_miss, cross = torch.zeros(groups, 1, filters), torch.zeros(groups, fan_in, filters)
@@ -151,6 +168,9 @@ def _measure(
             seen, true = grid(seen), grid.unrounded(true)
         outputs = len(seen) * layer.node.type.pixels
         chosen = draw(outputs, per_batch, random)
+        if positions is not None:  # a pixel that weighs more is taken several times
+            repeats = (positions - 1).repeat(len(seen)) * len(chosen) / outputs
+            chosen = torch.cat([chosen, torch.repeat_interleave(repeats.round().long())])
         patches = _patches(layer, seen, chosen)
         misses = _patches(layer, true - seen, chosen) @ weight.mT
         if layer.shortcut:  # the layer can also make up for the error of what it is added to

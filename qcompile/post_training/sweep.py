@@ -9,6 +9,7 @@ from qcompile.post_training.frontier import Frontier, needed_after
 from qcompile.post_training.layers import FittedLayer, Layer
 from qcompile.post_training.learning import learn_block
 from qcompile.post_training.progress import Advance
+from qcompile.post_training.saliency import position_weights
 
 LEAST_BLOCK_LAYERS, MOST_BLOCK_LAYERS = 2, 6
 
@@ -20,12 +21,15 @@ def sweep(
     fitted: dict[Node, FittedLayer] = {}
     total_work = sum(map(fitting_work, layers))
     exact = rough = samples.advanced(layers[0].position)
+    positions = position_weights(layers, exact)
     for block, stop in _blocks(samples.graph, layers):
         start = rough if steps else None
         for layer in block:
             exact, rough = exact.advanced(layer.position), rough.advanced(layer.position, fitted)
             if plan[layer.name] != FLOAT:
-                fitted[layer.node] = fit_layer(layer, plan[layer.name], exact, rough)
+                fitted[layer.node] = fit_layer(
+                    layer, plan[layer.name], exact, rough, positions.get(layer.node)
+                )
             advance(fitting_work(layer) / total_work)
         if start:
             exact = exact.advanced(stop)

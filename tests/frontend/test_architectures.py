@@ -93,7 +93,7 @@ def test_built_in_classifiers_fit_their_data(name):
     graph = frozen(qcompile.prepare(model, x, "float"), x)
     assert graph.output_shapes == ((7,),)
     assert ("add" in {node.op.name for node in graph.nodes}) == name.startswith(
-        ("resnet", "bireal")
+        ("resnet", "bireal", "vit")
     )
 
 

@@ -86,13 +86,13 @@ def test_the_commands_take_a_shape_and_outputs(cli):
 def test_one_refusal_lists_every_unsupported_node():
     body = """
         a = Sin(x)  b = Relu(a)  c = Cos(b)  s = Shape(c)  d = ConstantOfShape(s)
-        e = MatMul(x, x)  f = LSTM(x, w, w)  y = Sum(c, d, e, f)
+        e = Pow(x, x)  f = LSTM(x, w, w)  y = Sum(c, d, e, f)
     """
     lines = refusal(onnx_file("float[N, 4, 4] x", body, w=floats(1, 4, 4))).splitlines()
     assert [line.strip() for line in lines[1:]] == [
         "Sin_0: Sin",
         "Cos_2: Cos",
-        "MatMul_5: MatMul: a product of two tensors that both depend on the input is not supported",
+        "Pow_5: Pow: a power whose base and exponent both depend on the input is not supported",
         "LSTM_6: LSTM, a recurrent layer",
     ]
 

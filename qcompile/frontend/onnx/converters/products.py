@@ -26,6 +26,10 @@ from qcompile.frontend.onnx.tensors import (
 from qcompile.frontend.torch.value import Value, supported
 from qcompile.ir import Array, Node, ops
 
+_UNDERSTOOD = {"is_causal", "kv_num_heads", "q_num_heads", "scale", "softmax_precision"}
+_OFF = {"softcap": 0, "qk_matmul_output_mode": 0, "left_window_size": -1, "right_window_size": -1}
+"""Attributes of `Attention`; the last with the values at which they do nothing."""
+
 
 @converts("Gemm")
 def gemm(call: Call, a: Operand, b: Operand, bias: Operand | None = None) -> Operand:
@@ -99,7 +103,9 @@ def attention(
     call: Call, q: Operand, k: Operand, v: Operand, mask: Operand | None = None, *cache: Operand
 ) -> Operand:
     supported(all(x is None for x in cache), "attention with a cache or with lengths")
-    supported(not call.get("softcap"), "attention with a soft cap")
+    for attribute in call.proto.attribute:
+        is_off = call.get(attribute.name) == _OFF.get(attribute.name)
+        supported(attribute.name in _UNDERSTOOD or is_off, f"attention with {attribute.name}")
     is_packed = len(whole_shape(q, call.batch)) == 3
     heads = call.get("q_num_heads") if is_packed else whole_shape(q, call.batch)[1]
 
@@ -111,11 +117,14 @@ def attention(
     k = moved_operand(call, k, lambda x: by_head(x, call.get("kv_num_heads")).swapaxes(2, 3))
     v = moved_operand(call, v, lambda x: by_head(x, call.get("kv_num_heads")))
     scores = multiply(call, matmul(call, q, k), np.array(call.get("scale", q.shape[-1] ** -0.5)))
-    if call.get("is_causal"):
-        scores = add(call, scores, np.triu(np.full(scores.shape[-2:], -inf), 1))
+    bias = np.triu(np.full(scores.shape[-2:], -inf if call.get("is_causal") else 0.0), 1)
     if mask is not None:
-        is_boolean = call.input_dtype(3).kind == "b"
-        scores = add(call, scores, np.where(constant(mask), 0, -inf) if is_boolean else mask)
+        supported(not varies(mask), "attention with a mask that depends on the input")
+        supported(mask.shape[-1:] == bias.shape[-1:], "attention with a mask of too few keys")
+        values = constant(mask)
+        bias = bias + (np.where(values, 0, -inf) if values.dtype == bool else values)
+    supported(np.isfinite(bias.max(axis=-1)).all(), "a mask that hides every key from a query")
+    scores = add(call, scores, bias) if bias.any() else scores
     y = matmul(call, along(call, scores, [-1], reductions.softmax), v)
     if not is_packed:
         return y

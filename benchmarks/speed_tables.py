@@ -20,17 +20,20 @@ LABELS = {
     "litert-int8": "LiteRT int8",
 }
 RESNET, BIREAL, LENET = "resnet18-224x224", "bireal18-224x224", "lenet300-28x28"
+TRANSFORMERS = "deit-224x224", "convnext-224x224"
 DUELS = [  # the case, our precision, and what it is compared with
     (BIREAL, "bireal", "openvino-binary"),
     (BIREAL, "bireal-int8", "openvino-binary"),
     (BIREAL, "bireal", "larq-binary"),
     (RESNET, "float", "onnxruntime-float"),
     (RESNET, "w1a2", "int8"),
+    *((case, "float", "onnxruntime-float") for case in TRANSFORMERS),
+    *((case, "int8", peer) for case in TRANSFORMERS for peer in INT8_PEERS),
     (LENET, "pmf", "float"),
     (LENET, "bnn", "onnxruntime-float"),
 ]
 INT8_CASES = [case for case in CASES.values() if set(INT8_PEERS) <= set(case.peers)]
-CNNS = [case for case in INT8_CASES if len(case.shape) == 3]
+CNNS = [x for x in INT8_CASES if len(x.shape) == 3 and x.network not in ("deit", "convnext")]
 GROUPS = {False: "", True: ", held out"}
 ARM_CORES = ("A53", "A72", "A76", "V1")
 
@@ -100,7 +103,10 @@ def times() -> str:
         rows = (row(case, minima[case.name], engines) for case in ran)
         tables.append(markdown([f"Least ms: {setting}", *map(label, engines)], rows))
     others = dict.fromkeys(
-        (case, engine) for case, *pair in DUELS for engine in pair if engine not in EVERY_WIDTH
+        (case, engine)
+        for case, *pair in DUELS
+        for engine in pair
+        if engine not in (*INT8_PEERS, *EVERY_WIDTH)
     )
     rows = (
         [

@@ -12,6 +12,7 @@ import platform_tables
 import post_training_table
 import speed_tables
 from records import MISSING, markdown, read_record
+from scipy.stats import ttest_rel
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -42,6 +43,25 @@ def studies_table(columns: dict[str, tuple[str, str]], *rows: tuple[str, str, st
 
 def study_table(study: str, rows: dict[str, str], columns: dict[str, tuple[str, str]]) -> str:
     return studies_table(columns, *((label, study, row) for row, label in rows.items()))
+
+
+def gain(study: str, row: str, baseline: str) -> str:
+    """In points over the baseline's runs of the same seeds, with Student's 95% interval."""
+    ours, theirs = (seeds(study, name, "top1") for name in (row, baseline))
+    if row == baseline or len(ours) != len(theirs) or len(ours) < 2:
+        return ""
+    lo, hi = ttest_rel(ours, theirs).confidence_interval()
+    return f"{100 * (mean(ours) - mean(theirs)):+.2f} ({100 * lo:+.2f} to {100 * hi:+.2f})"
+
+
+def comparison(study: str, rows: dict[str, str], columns: dict[str, tuple[str, str]]) -> str:
+    """A study's table, with each row's gain over the first."""
+    baseline = next(iter(rows))
+    cells = (
+        [label, *(cell(study, row, *c) for c in columns.values()), gain(study, row, baseline)]
+        for row, label in rows.items()
+    )
+    return markdown(["", *columns, "gain, points (95% interval)"], cells)
 
 
 def quoted(*names: str) -> dict[str, str]:
@@ -115,7 +135,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "admm": admm,
     "agreement": agreement,
     "cibcnn": partial(
-        study_table,
+        comparison,
         "cibcnn-fashion",
         {"none": "no graph", "random": "random graph", "mined": "mined graph"},
         TOP1
@@ -137,7 +157,7 @@ TABLES: dict[str, Callable[[], str]] = {
         TOP1 | {"weights left, %": ("weights_left", ".2%"), "bits": ("weight_bits", "")} | BYTES,
     ),
     "aux": partial(
-        study_table,
+        comparison,
         "aux",
         {
             "alone": "alone",

@@ -14,7 +14,7 @@ from qcompile import QCompileError
 from qcompile.frontend.onnx.call import CONVERTERS
 
 CLAIMED = {kind for domain, kind in CONVERTERS if not domain and onnx.defs.has(kind)}
-NO_USABLE_CASE = {"Cast", "CastLike", "LayerNormalization"}
+NO_USABLE_CASE = {"Cast", "CastLike", "IsNaN", "LayerNormalization"}
 """Their cases all feed NaN, or ask for the statistics that only training needs."""
 
 

@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper
+from onnx_files import assert_matches_runtime, floats, onnx_file
 from torch import nn
 from torch.nn import functional
 
@@ -18,7 +19,16 @@ from qcompile.api.building import lower
 from qcompile.codegen.targets import find_target
 from qcompile.errors import QCompileError
 from qcompile.methods import METHODS
-from support import Lambda, assert_agree, built, compiled, frozen, method_spec, tiny_recipe
+from support import (
+    Lambda,
+    assert_agree,
+    built,
+    compiled,
+    frozen,
+    method_spec,
+    prepared,
+    tiny_recipe,
+)
 
 TOKENS, WIDTH, HEADS = 10, 24, 2
 DEPTH = WIDTH // HEADS
@@ -189,6 +199,11 @@ def test_onnx_attention_op(packed):
     assert_agree(actual, expected.transpose(1, 2).flatten(2) if packed else expected)
 
 
+def test_is_nan_is_computed_where_it_may_be_true():
+    body = "l = Log(x)  n = IsNaN(l)  y = Where(n, x, l)"
+    assert_matches_runtime(onnx_file("float[N, 3, 4] x", body), floats(2, 3, 4))
+
+
 def small_vit(side=12, **options):
     torch.manual_seed(0)
     return models.ViT((3, side, side), 5, 32, 2, **options).eval(), torch.randn(4, 3, side, side)
@@ -215,6 +230,15 @@ def test_norms_gelu_and_rounding_have_no_steps_of_their_own():
     assert {ops[0] for ops in steps if "erf" in ops} == {"conv"}
     assert all("round" in ops for ops in steps if ops[0] in ("standardize", "attention"))
     assert_agree(build.module(x.numpy()), model(x), 0.05)
+
+
+@pytest.mark.parametrize("method", ["float", "int8", "xnor"])
+def test_a_crop_is_taken_before_the_layers_that_allow_it(method):
+    layers = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Hardtanh(), nn.Conv2d(8, 5, 1))
+    x = torch.randn(3, 3, 9, 10)
+    net = prepared(Lambda(lambda m, x: m.layers(x)[..., 2:4, 5:6], layers=layers), x, method)
+    macs = [layer["macs"] for layer in compiled(net, x).module.manifest["layers"]]
+    assert macs == [7 * 8 * 8 * 27, 2 * 5 * 8]
 
 
 def test_memory_grows_linearly_with_the_tokens():

@@ -7,10 +7,13 @@ from torch import nn
 from torch.nn import functional
 
 import qcompile
+from qcompile.ir import Graph, ops
 from qcompile.post_training.fidelity import ClassScores, compare
 from qcompile.post_training.frontier import Frontier, Stash
+from qcompile.post_training.layers import float_layers
 from qcompile.post_training.options import CHOICES, Options
 from qcompile.post_training.rounding import round_with_feedback
+from qcompile.post_training.saliency import position_weights
 from qcompile.post_training.search import Planner
 from support import Lambda, assert_agree
 
@@ -74,3 +77,13 @@ def test_the_planner_comes_close_to_the_best_plan():
             assert found.cost <= 1.1 * all_costs[allowed].min()
         else:
             assert found is None
+
+
+def test_only_a_position_that_stands_out_weighs_more():
+    x = ops.Input((4, 1, 20))()
+    tokens = ops.Conv(np.ones((4, 1, 1, 4), np.float32))(x)
+    for read, heaviest in ((ops.Resize((0,), (7,)), [7]), (ops.AdaptivePool((1, 1), True), [])):
+        graph = Graph.of([x], [read(tokens)])
+        samples = Frontier.at_inputs(graph, [[torch.randn(3, 1, 20, 4)]])
+        weights = position_weights(float_layers(graph), samples).get(tokens, torch.ones(20))
+        assert (weights > 1).nonzero().flatten().tolist() == heaviest

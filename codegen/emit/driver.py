@@ -138,10 +138,11 @@ class Driver:
         self._made_bytes += round_up(weights.nbytes, ALIGNMENT)
         made = f"frame->weights + {offset}"
         if compressed:
-            stream = compressed.stream
+            stream, lengths = compressed.stream, compressed.lengths
             fields["stored"] = _initializer(
                 stream=self._constant(stream.data.tobytes() + bytes(3)),
                 palette=self._constant(compressed.palette.tobytes()),
+                lengths=0 if lengths is None else self._constant(lengths.tobytes()),
                 count=compressed.count,
                 element_bytes=compressed.palette.itemsize,
                 bits=stream.bits,

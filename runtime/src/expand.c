@@ -7,10 +7,11 @@ static inline void expand(qc_compressed from, uint8_t *to, size_t size) {
   const uint8_t *palette = from.palette;
   uint32_t index_mask = (1u << from.bits) - 1, gap_mask = (1u << from.gap_bits) - 1;
   const uint8_t *end = to + from.count * size;
-  for (uint64_t bit = 0; to < end; bit += from.bits + from.gap_bits, to += size) {
+  for (uint64_t bit = 0; to < end; to += size) {
     uint32_t entry; /* It may straddle four bytes, so the stream ends with three spare ones. */
     qc_copy(&entry, from.stream + bit / 8, sizeof entry);
     entry >>= bit % 8;
+    bit += from.lengths ? from.lengths[entry & index_mask] : from.bits + from.gap_bits;
     for (uint32_t gap = entry >> from.bits & gap_mask; gap; gap--, to += size)
       qc_copy(to, palette + from.common * size, size);
     qc_copy(to, palette + (entry & index_mask) * size, size);

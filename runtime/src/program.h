@@ -42,6 +42,7 @@ typedef struct {
 typedef struct {
   const uint8_t *stream;
   const void *palette;
+  const uint8_t *lengths; /* if not NULL, an entry takes only so many of its bits: a prefix code */
   size_t count;
   uint32_t element_bytes, bits, gap_bits, common;
 } qc_compressed;
@@ -70,7 +71,7 @@ typedef enum { QC_CROP, QC_STRETCH, QC_LETTERBOX } qc_fit;
 
 /* Two static libraries in one program share the first one's runtime, so this rises with every
    change to these structures. */
-#define QC_PROGRAM_VERSION 2
+#define QC_PROGRAM_VERSION 3
 
 struct qc_model {
   int version;

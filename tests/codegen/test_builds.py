@@ -187,6 +187,19 @@ def test_weights_are_stored_at_their_real_width(method, bits):
     assert (folder / "libmodel.so").stat().st_size < stored + 30_000
 
 
+@pytest.mark.parametrize("bits", [5, 6, 7])
+def test_odd_widths_are_stored_near_their_entropy(bits):
+    levels = np.arange(-(2 ** (bits - 1)), 2 ** (bits - 1))
+    draws = np.random.default_rng(0).laplace(0, len(levels) / 20, (320, 1, 1, 1024))
+    weights = draws.round().clip(levels[0], levels[-1]).astype(np.int32)
+    x = ops.Input((1024,))()
+    sums = ops.Conv(ir.Codebook.of(weights, levels))(ops.Decode()(ops.Round(-3, 3)(x)))
+    build = built(ir.Graph.of([x], [ops.Affine(0.5)(sums)]), torch.randn(2, 1024))
+    shares = np.unique(weights, return_counts=True)[1] / weights.size
+    entropy = -(shares * np.log2(shares)).sum()
+    assert 8 * build.module.manifest["weight_bytes"] / weights.size < entropy + 0.3 < bits - 0.5
+
+
 @pytest.mark.parametrize("target", ["x86", "x86-avx512", "arm"])
 @pytest.mark.parametrize("classes", [2, 10])
 def test_a_classifiers_weights_are_not_padded_to_a_vector(target, classes):

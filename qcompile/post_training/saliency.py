@@ -15,16 +15,18 @@ from qcompile.post_training.layers import Layer
 
 PROBED_SAMPLES = 8
 UNEVEN = 3
-"""A position is favoured only if it matters this many times as much as the mean."""
+"""A position is favoured only if it matters this many times as much as the mean in every sample.
+An object matters that much too, but lies elsewhere in the next photo."""
 
 
 def position_weights(layers: Sequence[Layer], samples: Frontier) -> dict[Node, Tensor]:
     """A weight for each pixel, for the layers in which a few pixels stand out."""
-    energy = {layer.node: torch.zeros(layer.node.type.pixels) for layer in layers}
+    relative: dict[Node, list[Tensor]] = {layer.node: [] for layer in layers}
 
     def watched(layer: Layer, x: Tensor) -> Tensor:
         def add(gradient: Tensor) -> None:
-            energy[layer.node] += gradient.square().sum((0, 3)).flatten()
+            energy = gradient.square().sum(3).flatten(1)
+            relative[layer.node].append((energy / energy.mean(1, keepdim=True)).nan_to_num(0, 0))
 
         y = layer(x).requires_grad_()
         y.register_hook(add)
@@ -38,5 +40,9 @@ def position_weights(layers: Sequence[Layer], samples: Frontier) -> dict[Node, T
             if outputs := [y for y in results if y.requires_grad]:
                 directions = [torch.randn(y.shape, generator=random) for y in outputs]
                 torch.autograd.backward(outputs, directions)
-    relative = {node: (x / x.mean()).nan_to_num(0, 0) for node, x in energy.items()}
-    return {node: 1 + x * (x > UNEVEN) for node, x in relative.items() if x.max() > UNEVEN}
+    weights = {}
+    for node, parts in ((node, parts) for node, parts in relative.items() if parts):
+        by_sample = torch.cat(parts)
+        if (stands_out := by_sample.amin(0) > UNEVEN).any():
+            weights[node] = 1 + by_sample.mean(0) * stands_out
+    return weights

@@ -24,7 +24,7 @@ class Effort(NamedTuple):
     work: float  # about how long it takes, beside a quick pass
 
 
-QUICK, THOROUGH = Effort(0, 0, 1), Effort(320, 250, 8)
+QUICK, THOROUGH = Effort(0, 0, 1), Effort(560, 400, 13)
 EFFORTS = {"quick": QUICK, "thorough": THOROUGH}
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from qcompile.frontend.onnx import call
-from qcompile.frontend.torch import converters, rearranging, value
+from qcompile.frontend.torch import composites, converters, rearranging, value
 
 PAGE = Path(__file__).with_name("ops.md")
 OPERATORS = {"and", "or", "xor", "invert", "floordiv", "truediv", "getitem", "setitem"}
@@ -39,6 +39,7 @@ def _pytorch_ops():
     kinds = {_title(group.__name__): set() for group in converters.GROUPS}
     for name, converter in value.CONVERTERS.items():
         kinds[_title(converter.__module__)].add(name)
+    kinds[_title(converters.products.__name__)] |= {f.__name__ for f in composites.COMPOSITES}
     kinds["Reshaping and picking"] = rearranging.REARRANGEMENTS
     return {kind: names - OPERATORS for kind, names in kinds.items()}
 

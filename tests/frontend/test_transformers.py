@@ -169,6 +169,22 @@ def test_other_products_run_apart(name):
         assert_agree(through_onnx(model, x)(x.numpy()), model(x))
 
 
+@pytest.mark.parametrize("source", ["pytorch", "onnx"])
+@pytest.mark.parametrize("equation", ["oc,bchw->bohw", "co,b...c->b...o"])
+def test_an_einsum_with_constant_weights_is_a_layer(equation, source):
+    weights, x = torch.randn(4, 4), torch.randn(3, 4, 5, 4)
+    model = Lambda(lambda m, x: torch.einsum(equation, weights, x))
+    graph = graph_of(model, x, source)
+    assert_agree(graph(x.numpy()), model(x))
+    assert [node.op.name for node in graph.nodes].count("conv") == 1
+
+
+def test_folded_rows_may_meet_a_vector():
+    vector, x = torch.randn(6), torch.randn(3, 4, 5, 6)
+    model = Lambda(lambda m, x: (x.flatten(0, 1) @ vector).reshape(-1, 4, 5))
+    assert_agree(graph_of(model, x, "pytorch")(x.numpy()), model(x))
+
+
 def test_a_build_says_why_attention_stays_apart():
     model, x = on_patches(APART["its shares are an output"])
     steps = built(graph_of(model, x, "pytorch"), x).module.manifest["steps"]

@@ -10,6 +10,7 @@ from qcompile.ir.types import require
 class Arrangement(NamedTuple):
     """A permutation of an operand's axes, and then a reshape."""
 
+    operand: int
     axes: list[int]
     shape: list[int]
 
@@ -31,6 +32,8 @@ def as_product(equation: str, shapes: Sequence[Sequence[int]]) -> Product:
     if not arrow:
         wanted = "..." + "".join(sorted(x for x in set(a) ^ set(b) if x.isalpha()))
     result = _labels(wanted, len(wanted.replace("...", "")) + len(unnamed))
+    sides = (1, 0) if result and result[0] not in a else (0, 1)  # the batch goes on the left
+    a, b, shapes = (a, b)[sides[0]], (a, b)[sides[1]], [shapes[side] for side in sides]
     summed = [x for x in a if x not in result]
     is_plain = all(len(set(x)) == len(x) for x in (a, b)) and set(summed) == set(b) - set(result)
     require(is_plain, "an einsum that takes a diagonal, or sums one operand, is not supported")
@@ -44,7 +47,9 @@ def as_product(equation: str, shapes: Sequence[Sequence[int]]) -> Product:
     def arranged(side: int, *groups: list[str]) -> Arrangement:
         labels, axes = (a, b)[side], [[x] for x in outer] + list(groups)
         order = [labels.index(x) for group in axes for x in group if x in labels]
-        return Arrangement(order, [prod(sizes[side].get(x, 1) for x in group) for group in axes])
+        return Arrangement(
+            sides[side], order, [prod(sizes[side].get(x, 1) for x in group) for group in axes]
+        )
 
     made = outer + row + column
     shape = [max(size.get(x, 1) for size in sizes) for x in made]

@@ -23,10 +23,7 @@ def _einsum(equation: Any, *operands: Any) -> Tensor | None:
         product = as_product(equation, [x.shape for x in tensors])
     except QCompileError:  # it is refused later, unless all its operands are constants
         return None
-    a, b = (
-        x.permute(axes).reshape(shape)
-        for x, (axes, shape) in zip(tensors, product[:2], strict=True)
-    )
+    a, b = (tensors[n].permute(axes).reshape(shape) for n, axes, shape in product[:2])
     return (a @ b).reshape(product.shape).permute(product.axes)
 
 

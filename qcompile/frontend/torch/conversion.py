@@ -161,13 +161,15 @@ def _convert_folded(
     first = next(x for x in leaves((args, kwargs)) if isinstance(x, Mixed))
     fold, rank = first.fold(BATCH), results[0].dim()
     is_module = isinstance(call.target, nn.Module)
-    trailing = None if is_module else converters.trailing_axes(op_of(call), args, kwargs)
+    keeps_axes = not is_module and rank == first.numbers.dim()
+    trailing = converters.trailing_axes(op_of(call), args, kwargs) if keeps_axes else None
 
     def unfolded(x: Any) -> Any:
         if isinstance(x, Mixed):
             return x.unfolded(fold)
-        is_repeated = isinstance(x, Tensor) and x.dim() == rank and x.shape[fold.axis] > 1
-        return fold.undone(x) if trailing is not None and is_repeated and rank > 2 else x
+        # Such as a mask for each window of each sample.
+        may_repeat = trailing is not None and isinstance(x, Tensor) and x.dim() == rank > 2
+        return fold.undone(x) if may_repeat and x.shape[fold.axis] > 1 else x
 
     args, kwargs = map_leaves(unfolded, (args, kwargs))
 

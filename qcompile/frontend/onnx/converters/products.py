@@ -91,10 +91,10 @@ def _product(call: Call, a: Operand, b: Operand, outer: tuple[int, ...]) -> Oper
 def einsum(call: Call, *operands: Operand) -> Operand:
     product = as_product(call.get("equation"), [whole_shape(x, call.batch) for x in operands])
 
-    def arranged(x: Operand, axes: list[int], shape: list[int]) -> Operand:
-        return moved_operand(call, x, lambda values: values.transpose(axes).reshape(shape))
+    def arranged(n: int, axes: list[int], shape: list[int]) -> Operand:
+        return moved_operand(call, operands[n], lambda x: x.transpose(axes).reshape(shape))
 
-    y = matmul(call, arranged(operands[0], *product.left), arranged(operands[1], *product.right))
+    y = matmul(call, arranged(*product.left), arranged(*product.right))
     return moved_operand(call, y, lambda n: n.reshape(product.shape).transpose(product.axes))
 
 

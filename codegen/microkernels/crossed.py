@@ -108,8 +108,8 @@ class Crossed(Direct):
     def variants(cls, node: Node, isa: InstructionSet) -> Iterable[Microkernel]:
         instruction = _CrossedShorts(isa)
         is_integer = isinstance(node.op, ops.Conv) and node.type.element != F32
-        # With 512 bits, every unit can multiply.
-        pays = instruction.is_available() and isa.vector_bits < 512
+        # With 512 bits every unit can multiply, and with 128 a block takes too many registers.
+        pays = instruction.is_available() and isa.vector_bits == 256
         return [cls(node, instruction)] if is_integer and pays else []
 
     def applies(self) -> bool:

@@ -89,6 +89,12 @@ def _download(url: str, path: Path, checksum: str) -> None:
     if hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest() != checksum:
         raise QCompileError(f"{url} does not match its checksum")
     if path.name.endswith(".tar.gz"):
-        with tarfile.open(path) as archive:
-            archive.extractall(path.parent, filter="data")
+        unpack(path, path.parent)
         path.unlink()
+
+
+def unpack(path: Path, folder: Path) -> None:
+    """For an archive that has matched its checksum."""
+    with tarfile.open(path) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
+        archive.extractall(folder)

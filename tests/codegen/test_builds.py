@@ -219,6 +219,7 @@ def test_a_classifiers_weights_are_not_padded_to_a_vector(target, classes):
         ("int8:w=4,a=4", "x86-avx512", "direct/vpdpbusd"),
         ("int8:w=4,a=4", "x86", "direct/pmaddubsw16"),
         ("int8", "x86-avx512", "direct/vpdpbusd"),
+        ("int8", "x86", "crossed/pmaddwd"),
         ("int8", "x86-sse4", "direct/pmaddwd"),
         ("bwn", "x86", "lookup"),
     ],

@@ -1,6 +1,5 @@
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 from qcompile import QCompileError
 from qcompile.data import load_data
 from qcompile.data.boxes import COUNTED, CROWD, DIFFICULT
+from qcompile.data.downloads import unpack
 from support import save_image, voc_annotation, voc_folder, voc_object
 
 
@@ -102,8 +102,7 @@ def test_boxes_follow_their_pixels_through_augmentation():
 
 
 def test_bccd(real_data, warnings):
-    with tarfile.open(real_data / "bccd.tar.gz") as archive:
-        archive.extractall(filter="data")
+    unpack(real_data / "bccd.tar.gz", Path())
     data = load_data("BCCD")
     assert data.classes == ("Platelets", "RBC", "WBC")
     assert len(data.train) + len(data.validation) + len(data.test) == 364

@@ -9,7 +9,7 @@ from math import inf
 
 import numpy as np
 
-from qcompile.codegen.kernels.functions import share_of_largest
+from qcompile.codegen.kernels.functions import larger, share_of_largest
 from qcompile.codegen.kernels.pixelwise import each_block
 from qcompile.codegen.kernels.products import Matrix, Sum, multiply
 from qcompile.codegen.kernels.registry import tiled_kernel
@@ -19,11 +19,9 @@ from qcompile.codegen.storage.operands import Scratch
 from qcompile.codegen.tir import (
     Builder,
     Expr,
-    Memory,
     divide,
     like,
     minimum,
-    select,
     splat,
     tile_start,
 )
@@ -88,7 +86,9 @@ class _Tile:
     def _source(self, side: int, y: Expr, head: Expr) -> Matrix:
         buffer = self.step.reads[self.step.head.inputs[side]]
         start = buffer.layout.offset(y, 0) + head * self.op.strides[side] + self.op.starts[side]
-        return self.k.memory(buffer, "float32").at(self.k.let(start)), buffer.layout.pixel_stride, 1
+        return Matrix(
+            self.k.memory(buffer, "float32").at(self.k.let(start)), buffer.layout.pixel_stride
+        )
 
     def _bias(self, y: Expr, head: Expr, first: Expr) -> Matrix | None:
         if self.op.bias is None:
@@ -96,16 +96,18 @@ class _Tile:
         table = np.pad(self.op.bias.swapaxes(2, 3), [(0, 0)] * 3 + [(0, -self.tokens % self.lanes)])
         rows, heads, keys, pitch = table.shape
         matrix = (y * heads if rows > 1 else 0) + (head if heads > 1 else 0)
-        return self.k.table(table).at(self.k.let(matrix * keys * pitch + first)), pitch, 1
+        return Matrix(self.k.table(table).at(self.k.let(matrix * keys * pitch + first)), pitch)
 
     def _turn_queries(self, source: Matrix, first: Expr, count: int) -> None:
         """Past the last query, it is repeated."""
-        k, (memory, stride, _), depth = self.k, source, self.op.depths[QUERIES]
+        k, depth = self.k, self.op.depths[QUERIES]
         size = power_of_two_within(min(self.lanes, depth))
         with k.loop(ceil_div(count, self.lanes)) as vector, k.loop(ceil_div(depth, size)) as part:
             channel, lane = k.let(tile_start(part, size, depth)), vector * self.lanes
             tokens = (k.let(minimum(first + lane + n, self.tokens - 1)) for n in range(self.lanes))
-            rows = [k.let(memory.load(token * stride + channel, size)) for token in tokens]
+            rows = [
+                k.let(source.first.load(token * source.down + channel, size)) for token in tokens
+            ]
             for n, x in enumerate(transposed(k, rows)):
                 self.queries.store((channel + n) * self.span + lane, x * like(x, self.op.scale))
 
@@ -113,12 +115,12 @@ class _Tile:
         def store(sums: Sequence[Sum]) -> None:
             for key, query, value in sums:
                 if bias:
-                    value = value + bias[0].load(key * bias[1] + query, self.lanes)
+                    value = value + bias.first.load(key * bias.down + query, self.lanes)
                 self.scores.store(key * self.span + query, value)
 
         sizes = self.keys, self.op.depths[KEYS], round_up(count, self.lanes)
         multiply(
-            self.k, self.step.isa, keys, (self.queries, self.span, 1), sizes, self.lanes, store
+            self.k, self.step.isa, keys, Matrix(self.queries, self.span), sizes, self.lanes, store
         )
 
     def _exponentiate(self, count: int) -> None:
@@ -129,7 +131,7 @@ class _Tile:
         with k.loop(k.hidden(self.keys)) as key:
             for start, most in zip(starts, largest, strict=True):
                 score = k.let(self.scores.load(key * self.span + start, lanes))
-                most.value = select(score > most.value, score, most.value)
+                most.value = larger(most.value, score)
         with k.loop(k.hidden(self.keys)) as key:
             for start, most, total in zip(starts, largest, totals, strict=True):
                 place = self.scores.at(key * self.span + start)
@@ -148,5 +150,5 @@ class _Tile:
                 factor = splat(self.factors.load(query), lanes)
                 results.store(query * self.pitch + channel, value * factor)
 
-        shares: tuple[Memory, int, int] = self.scores, 1, self.span
+        shares = Matrix(self.scores, down=1, across=self.span)
         multiply(self.k, self.step.isa, shares, values, (count, self.keys, depth), lanes, store)

@@ -51,6 +51,11 @@ def _two_to_the(n: Expr) -> Expr:
     return reinterpret((n + _EXPONENT_BIAS) << like(n, _MANTISSA_BITS), "float32")
 
 
+def larger(a: Expr, b: Expr) -> Expr:
+    """It passes over a NaN in `b`."""
+    return select(b > a, b, a)
+
+
 def clip(k: Builder, x: Expr, lo: float, hi: float) -> Expr:
     """NaN stays NaN."""
     x = x if isinf(lo) else k.let(select(x < like(x, lo), like(x, lo), x))

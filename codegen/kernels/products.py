@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import product
+from typing import NamedTuple
 
 from qcompile.codegen.kernels.epilogue import finish
 from qcompile.codegen.kernels.registry import tiled_kernel
@@ -16,8 +17,13 @@ BUSY_SUMS = 8  # with fewer, each multiplication waits for the one before
 MOST_ROWS, MOST_VECTORS = 8, 4
 ROWS_PER_TASK = 24
 
-Matrix = tuple[Memory, int, int]
-"""Its first element, and how far apart its rows and its columns lie."""
+
+class Matrix(NamedTuple):
+    first: Memory
+    down: int  # from one row to the next
+    across: int = 1
+
+
 Sum = tuple[Expr, Expr, Expr]
 """A row of a product, a column, and the vector that starts there."""
 
@@ -35,21 +41,19 @@ def multiply(
 
     The last tiles overlap those before them, so `store` may get a value twice.
     """
-    (left, left_down, left_across), (right, right_down, _), (rows, depth, columns) = a, b, sizes
+    rows, depth, columns = sizes
     height, vectors = _register_tile(isa, rows, ceil_div(columns, lanes), lanes)
     width = min(vectors * lanes, columns)
     starts = [min(n * lanes, width - lanes) for n in range(vectors)]
     with k.loop(ceil_div(columns, width)) as across, k.loop(ceil_div(rows, height)) as down:
-        top, first = (
-            k.let(tile_start(down, height, rows)),
-            k.let(tile_start(across, width, columns)),
-        )
+        top = k.let(tile_start(down, height, rows))
+        first = k.let(tile_start(across, width, columns))
         sums = [[k.variable(splat(0, lanes, "float32")) for _ in starts] for _ in range(height)]
         with k.loop(depth) as term:
-            factors = [k.let(right.load(term * right_down + first + n, lanes)) for n in starts]
-            column = left.at(top * left_down + term * left_across)
+            factors = [k.let(b.first.load(term * b.down + first + n, lanes)) for n in starts]
+            column = a.first.at(top * a.down + term * a.across)
             for row, totals in enumerate(sums):
-                x = k.let(splat(column.load(row * left_down), lanes))
+                x = k.let(splat(column.load(row * a.down), lanes))
                 for total, factor in zip(totals, factors, strict=True):
                     total.value = multiply_add(x, factor, total.value)
         cells = product(range(height), enumerate(starts))
@@ -86,7 +90,7 @@ def matrix_product(k: Builder, step: Step, op: ops.MatMul) -> None:
             results = [Result(y, x + row, divide(at, step.width)[0], v) for row, at, v in sums]
             finish(k, step, results)
 
-        left = k.memory(a, "float32").at(a.layout.offset(y, x)), a.layout.pixel_stride, 1
-        right = k.memory(b, "float32").at(b.layout.offset(y, 0)), b.layout.pixel_stride, 1
+        left = Matrix(k.memory(a, "float32").at(a.layout.offset(y, x)), a.layout.pixel_stride)
+        right = Matrix(k.memory(b, "float32").at(b.layout.offset(y, 0)), b.layout.pixel_stride)
         sizes = count, a.node.type.channels, step.blocks * step.width
         multiply(k, step.isa, left, right, sizes, step.width, store)

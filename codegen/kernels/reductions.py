@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import inf
 
 from qcompile.codegen.kernels.epilogue import finish
-from qcompile.codegen.kernels.functions import exponential, logarithm
+from qcompile.codegen.kernels.functions import exponential, larger, logarithm
 from qcompile.codegen.kernels.pixelwise import each_block
 from qcompile.codegen.kernels.registry import row_kernel, tiled_kernel
 from qcompile.codegen.kernels.shuffles import power_of_two_within
@@ -30,11 +30,6 @@ from qcompile.ir import ops
 
 Combine = Callable[[Expr, Expr], Expr]
 STANDARDIZED_TOGETHER = 16  # pixels, at most
-
-
-def _larger(a: Expr, b: Expr) -> Expr:
-    """It passes over a NaN in `b`."""
-    return select(b > a, b, a)
 
 
 def _add(a: Expr, b: Expr) -> Expr:
@@ -121,7 +116,7 @@ def standardize(k: Builder, step: Step, op: ops.Standardize) -> None:
 def softmax(k: Builder, step: Step, op: ops.Softmax, y: Expr) -> None:
     with k.loop(step.head.type.shape[1]) as x:
         pixel = _Pixel(k, step, y, x)
-        largest = pixel.reduce(lambda values, _: values, _larger, _float(-inf))
+        largest = pixel.reduce(lambda values, _: values, larger, _float(-inf))
 
         def power(values: Expr, _: Expr = None) -> Expr:
             return exponential(k, values - _spread(largest, values), saturates=True)
@@ -145,7 +140,7 @@ def top_k(k: Builder, step: Step, op: ops.TopK, y: Expr) -> None:
         nowhere = splat(pixel.channels - 1, 1, "int32")
 
         def key(values: Expr) -> Expr:
-            return k.let(_larger(like(values, -inf), values))
+            return k.let(larger(like(values, -inf), values))
 
         def if_unranked(keys: Expr, numbers: Expr, yes: Expr, no: Expr) -> Expr:
             if op.count == 1:
@@ -163,7 +158,7 @@ def top_k(k: Builder, step: Step, op: ops.TopK, y: Expr) -> None:
         with k.loop(step.blocks) as block:
             results = k.variable(splat(0, step.width, "float32"))
             with k.loop(minimum(step.width, op.count - block * step.width)) as lane:
-                best = pixel.reduce(candidate, _larger, _float(-inf))
+                best = pixel.reduce(candidate, larger, _float(-inf))
 
                 def place(values: Expr, numbers: Expr) -> Expr:
                     keys, none = key(values), _spread(nowhere, values)

@@ -129,16 +129,19 @@ class Crossed(Direct):
             stage_cycles=self.isa.core.cycles(others=instructions * self.node.type.pixels),
         )
 
-    def compute(self, tile: Tile) -> None:
-        k, values = tile.k, self.conv.values
-        weights = values.astype(np.int64).reshape(len(values), -1, 2, 2)
-        table = k.table(self.by_block(-weights.prod(2).sum((1, 2))).astype(np.int32))
-        initial = [k.let(table.load(block * self.width, self.width)) for block in tile.blocks]
-        sums = Sums(k, self.instruction, tile.shape.pixels, initial)
+    @cached_property
+    def _weight_products(self) -> Array:
+        """For each filter, minus the sum of its `w0 w1`."""
+        pairs = self.conv.values.astype(np.int64).reshape(self.node.type.channels, -1, 2, 2)
+        return self.by_block(-pairs.prod(2).sum((1, 2))).astype(np.int32)
+
+    def initial_sum(self, tile: Tile, block: Expr) -> Expr:
+        return tile.k.let(tile.k.table(self._weight_products).load(block * self.width, self.width))
+
+    def start_sums(self, tile: Tile) -> Sums:
+        sums = super().start_sums(tile)
         for (y, x), totals in zip(tile.pixels, sums.cells, strict=True):
-            products = k.let(splat(tile.staged_row(y).load(x), self.width))
+            products = tile.k.let(splat(tile.staged_row(y).load(x), self.width))
             for total in totals:
                 total.value = wrapping_add(total.value, products)
-        with self.each_slice(tile, sums) as (inputs, packed):
-            self.instruction.add_slice(k, sums.cells, inputs, packed)
-        tile.finish_all(sums.values)
+        return sums

@@ -89,12 +89,14 @@ class Direct(ProductKernel):
             k.memory(self.weights, dtype).store(at, cast(level, dtype))
 
     def compute(self, tile: Tile) -> None:
-        k, instruction = tile.k, self.instruction
-        initial = [self.initial_sum(tile, block) for block in tile.blocks]
-        sums = Sums(k, instruction, tile.shape.pixels, initial)
+        sums = self.start_sums(tile)
         with self.each_slice(tile, sums) as (inputs, weights):
-            instruction.add_slice(k, sums.cells, inputs, weights)
+            self.instruction.add_slice(tile.k, sums.cells, inputs, weights)
         tile.finish_all(sums.values)
+
+    def start_sums(self, tile: Tile) -> Sums:
+        initial = [self.initial_sum(tile, block) for block in tile.blocks]
+        return Sums(tile.k, self.instruction, tile.shape.pixels, initial)
 
     @contextmanager
     def each_slice(self, tile: Tile, sums: Sums) -> Iterator[tuple[list[Memory], list[Memory]]]:

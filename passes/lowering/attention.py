@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qcompile.frontend.decompositions.movement import swap_axes
 from qcompile.ir import Array, Graph, Node, Shared, ops, rewrite
 from qcompile.ir.interpreter import evaluate
 from qcompile.ir.ops.attention import VALUES, compact_bias
@@ -40,10 +41,9 @@ class FuseAttention(LoweringPass):
             reason = "more than a scale and a constant mask or bias lies between its two products"
             return replace(node, note=f"attention stores its scores whole, since {reason}")
         (queries, turned), values = product.inputs, node.inputs[1]
-        rows, depth, count = turned.type.shape
-        turn = ops.Rearrange(((rows, (1, 0, 0)),), ((count, (0, 0, 1)),), ((depth, (0, 1, 0)),))
-        op = ops.Attention((depth, depth, values.type.channels), scale=found[0], bias=found[1])
-        return op(queries, turn(turned), values)
+        depths = queries.type.channels, queries.type.channels, values.type.channels
+        op = ops.Attention(depths, scale=found[0], bias=found[1])
+        return op(queries, swap_axes(turned, 1, 2), values)
 
 
 def _varying_input(node: Node) -> Node | None:
@@ -109,10 +109,7 @@ class _Origin(NamedTuple):
             else:
                 break
             x = x.input
-        places = numbered(x)
-        for move in moves:
-            places = evaluate(move, [places], 1)
-        return cls(x, scale, *np.divmod(places[0], x.type.channels))
+        return cls(x, scale, *np.divmod(numbered(x, moves)[0], x.type.channels))
 
     def slices(self, heads: int) -> tuple[int, int] | None:
         """The first head's first channel and the stride, if so many rows are one row's heads."""

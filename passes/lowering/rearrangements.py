@@ -1,5 +1,6 @@
 """Makes the ops that only move elements fewer, and takes other ops out from behind them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -22,9 +23,7 @@ class MergeMoves(LoweringPass):
             return None
         chain = chain_to(node, lambda link: isinstance(link.op, MOVES))
         x = chain[0].input
-        sources = numbers = numbered(x)
-        for link in chain:
-            sources = evaluate(link, [sources], 1)
+        numbers, sources = numbered(x), numbered(x, chain)
         if np.array_equal(sources, numbers):
             return x
         if isinstance(node.op, ops.Reshape) and node.type.pixels == 1:
@@ -68,6 +67,9 @@ class HoistElementwise(LoweringPass):
         return move.on(replace(node, op=replace(op, **by_channel), inputs=(x,)))
 
 
-def numbered(x: Node) -> Array:
-    """A batch of one that holds each element's own index."""
-    return np.arange(x.type.pixels * x.type.channels, dtype=np.int32).reshape(1, *x.type.shape)
+def numbered(x: Node, moves: Iterable[Node] = ()) -> Array:
+    """A batch of one that holds each element's index in `x`, once `moves` have moved it."""
+    numbers = np.arange(x.type.pixels * x.type.channels, dtype=np.int32).reshape(1, *x.type.shape)
+    for move in moves:
+        numbers = evaluate(move, [numbers], 1)
+    return numbers

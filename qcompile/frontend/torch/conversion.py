@@ -97,12 +97,7 @@ def _convert(
     if len(parts) != len(results) or not all(isinstance(x, Value | ir.Node) for x in parts):
         raise QCompileError("its freeze method must return an IR node for each of its outputs")
     values = [x if isinstance(x, Value) else Value(x, ()) for x in parts]
-    if isinstance(call.target, nn.Module) or op_of(call) in (
-        *LAYER_FUNCTIONS,
-        "matmul",
-        "mm",
-        "bmm",
-    ):
+    if isinstance(call.target, nn.Module) or op_of(call) in (*LAYER_FUNCTIONS, "matmul", "mm"):
         name = path.removesuffix(f".{COMPUTED}") or op_of(call)
         values = [_with_layer_names(x, operands, name) for x in values]
     return [x.reshaped(shape) for x, shape in zip(values, shapes, strict=True)]

@@ -50,11 +50,14 @@ def matmul(call: Call, a: Operand, b: Operand) -> Operand:
     """With one constant matrix it is a dense layer."""
     shapes = [whole_shape(x, call.batch) for x in (a, b)]
     supported(min(map(len, shapes)) >= 2, "a product with a vector")
-    for x, shape, axis in ((b, shapes[1], -1), (a, shapes[0], -2)):
-        if not varies(x) and prod(shape[:-2]) == 1 and len(shape) <= len(shapes[axis + 1]):
-            matrix = moved_operand(call, x, lambda w: w.reshape(w.shape[-2:]))
-            weight = moved_operand(call, matrix, np.transpose) if axis == -1 else matrix
-            return dense(call, a if axis == -1 else b, weight, axis)
+
+    def is_one_matrix(x: Operand) -> bool:
+        return not varies(x) and prod(x.shape[:-2]) == 1
+
+    if is_one_matrix(b) and len(shapes[1]) <= len(shapes[0]):
+        return dense(call, a, moved_operand(call, b, lambda w: w.reshape(w.shape[-2:]).T), -1)
+    if is_one_matrix(a) and len(shapes[0]) <= len(shapes[1]):
+        return dense(call, b, moved_operand(call, a, lambda w: w.reshape(w.shape[-2:])), -2)
     if shapes[0][-1] != shapes[1][-2]:
         raise ShapeMismatch(f"cannot multiply tensors of shapes {shapes[0]} and {shapes[1]}")
     return _product(call, a, b, np.broadcast_shapes(*(shape[:-2] for shape in shapes)))

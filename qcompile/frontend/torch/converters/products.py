@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qcompile.frontend.decompositions.movement import swap_axes
 from qcompile.frontend.torch.converters.arithmetic import add, multiply
 from qcompile.frontend.torch.converters.broadcasting import constant_node, without_batch
 from qcompile.frontend.torch.converters.layers import weighted_layer
@@ -56,8 +57,7 @@ def attention(
     pairs = q.type.shape[1], k.type.shape[1]
     mask = torch.full(pairs, -inf).triu(1) if is_causal else attn_mask
     if isinstance(mask, Value):
-        turned = _as_rows(query, _from_rows(k, outer).moved(-1, -2))[1][1]
-        scores = _from_rows(ops.Affine(scale)(ops.MatMul()(q, turned)), outer)
+        scores = _from_rows(ops.Affine(scale)(ops.MatMul()(q, swap_axes(k, 1, 2))), outer)
         (shares,) = _as_rows(softmax(add(scores, mask), -1))[1]
         return _from_rows(ops.MatMul()(shares, v), outer)
     bias = None

@@ -1,6 +1,7 @@
 """A folder for each class, with or without `train`, `val` and `test` above them."""
 
 from collections.abc import Sequence
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +18,14 @@ from qcompile.ir import Array
 PHOTO_SIDE = 224
 PHOTO_CENTRE = 0.875
 SMALL_SIDE = 64
+MOST_KEPT_BYTES = 256 << 20
 
 Listing = dict[str, list[Path]]
 """Each class's images."""
 
 
 class FileSplit(Split):
-    """Images that are read as they are needed."""
+    """Images that are read as they are needed. Small ones are kept, if they all fit in memory."""
 
     def __init__(
         self,
@@ -37,18 +39,26 @@ class FileSplit(Split):
         self.paths = [path for name in sorted(listing) for path in listing[name]]
         numbers = [classes.index(name) for name in sorted(listing)]
         self.labels = np.repeat(numbers, [len(listing[name]) for name in sorted(listing)])
+        self.is_small = min(shape[1:]) <= SMALL_SIDE
+        self.keeps_images = self.is_small and len(self) * prod(shape) <= MOST_KEPT_BYTES
+        self._kept: dict[int, Array] = {}
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def load(self, indices: Array, crop: np.random.Generator | None = None) -> tuple[Array, Array]:
         # Zooming into a small image would leave too little of it.
-        zoom = crop if min(self.shape[1:]) > SMALL_SIDE else None
-        paths = (self.paths[index] for index in indices)
-        images = np.stack(
-            [read_image(path, self.shape, self.centre, zoom, self.white_level) for path in paths]
-        )
+        zoom = None if self.is_small else crop
+        images = np.stack([self._read(int(index), zoom) for index in indices])
         return shifted(images, crop) if crop and not zoom else images, self.labels[indices]
+
+    def _read(self, index: int, zoom: np.random.Generator | None) -> Array:
+        if index in self._kept:
+            return np.divide(self._kept[index], 255, dtype=np.float32)
+        image = read_image(self.paths[index], self.shape, self.centre, zoom, self.white_level)
+        if self.keeps_images:
+            self._kept[index] = (image * 255).round().astype(np.uint8)
+        return image
 
 
 def recognises(path: Path) -> bool:

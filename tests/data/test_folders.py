@@ -225,3 +225,11 @@ def test_a_large_jpeg_decoded_small_looks_the_same():
     save_image("large.png", Image.open("large.jpg"))
     quick, exact = (read_image(Path(f"large.{x}"), (3, 32, 32), 0.875) for x in ("jpg", "png"))
     np.testing.assert_allclose(quick, exact, atol=0.03)
+
+
+def test_small_images_are_decoded_once_and_stay_the_same():
+    split = load_data(image_folders("data", side=8, count=3)).train
+    indices = np.arange(len(split))
+    first = split.load(indices)[0]
+    shutil.rmtree("data")
+    assert (split.load(indices)[0] == first).all()

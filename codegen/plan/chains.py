@@ -113,7 +113,7 @@ def _row_input(step: Step) -> Buffer | None:
     """The buffer that the step works steadily down, if it can take that as a ring."""
     if step.choice:
         return step.operand if step.choice.kernel.reads_rings else None
-    if step.source or not isinstance(step.head.op, ops.MaxPool | ops.AvgPool):
+    if step.source or not isinstance(step.head.op, ops.MaxPool | ops.AvgPool | ops.Nudge):
         return None
     read_again = any(step.head.input in node.inputs for node in step.epilogue)
     return None if read_again else step.reads[step.head.input]
@@ -134,6 +134,8 @@ def _saves_time(producer: Step, step: Step) -> bool:
         return False
     if 2 * _ring_rows(producer, step) > layout.height:
         return False
+    if isinstance(step.head.op, ops.Nudge):
+        return True  # it reads each row once, so no row is ever made twice
     if not step.choice:
         return layout.nbytes >= LEAST_POOLED_BYTES
     fits = sum(link.choice.weight_bytes for link in chain if link.choice) <= cache // 2

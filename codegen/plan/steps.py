@@ -89,7 +89,9 @@ class Step:
         return first, first + rows - 1
 
     def input_rows(self) -> tuple[Array, Array]:
-        """For each band of a convolution or a pool, where the rows that it reads start and stop."""
+        """For each band, where the rows that it reads start and stop."""
+        if isinstance(self.head.op, ops.Nudge):
+            return self.band_order, self.band_order + 1
         if not self.choice:
             assert isinstance(self.head.op, ops.Pooling)
             spans = self.head.op.spans(0, self.head.input.type.shape[0])

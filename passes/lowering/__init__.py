@@ -11,6 +11,7 @@ from qcompile.passes.lowering.decomposition import Decompose
 from qcompile.passes.lowering.fixed_point import FixedPoint
 from qcompile.passes.lowering.flatten import AbsorbFlatten
 from qcompile.passes.lowering.norms import FuseLayerNorm
+from qcompile.passes.lowering.nudges import FuseNudges
 from qcompile.passes.lowering.packing import Estimate, PackBits
 from qcompile.passes.lowering.picks import HoistPicks
 from qcompile.passes.lowering.rearrangements import HoistElementwise, MergeMoves
@@ -30,6 +31,7 @@ __all__ = [
     "FoldScales",
     "FuseAttention",
     "FuseLayerNorm",
+    "FuseNudges",
     "HoistElementwise",
     "HoistPicks",
     "HoistQuantizers",
@@ -47,7 +49,7 @@ __all__ = [
     "simplifications",
 ]
 
-FUSIONS = FuseLayerNorm, FuseAttention, ReadHeadsInPlace, MergeMoves
+FUSIONS = FuseLayerNorm, FuseAttention, ReadHeadsInPlace, MergeMoves, FuseNudges
 """The passes that put one op in the place of several."""
 
 

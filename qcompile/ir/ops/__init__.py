@@ -29,6 +29,7 @@ from qcompile.ir.ops.functions import (
     Sqrt,
 )
 from qcompile.ir.ops.movement import Concat, Constant, Pad, Reshape, Take
+from qcompile.ir.ops.nudging import Nudge
 from qcompile.ir.ops.pooling import AdaptivePool, AvgPool, MaxPool, Pooling, Resize
 from qcompile.ir.ops.rearrangement import Rearrange
 from qcompile.ir.ops.reductions import Standardize, SumChannels, TopK
@@ -62,6 +63,7 @@ __all__ = [
     "Maximum",
     "Multiply",
     "Nearest",
+    "Nudge",
     "Pack",
     "Pad",
     "Pooling",

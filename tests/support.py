@@ -144,7 +144,11 @@ def method_spec(name):
     """A method's spec for `tiny_recipe`, with agents that act within a short run."""
     if name == "distill" and not Path("teacher").exists():
         train(tiny_recipe("float", steps=40), "teacher")
-    options = {"distill": ":teacher=teacher", "cibcnn": ":every=5,episodes=2", "admm": ":every=7"}
+    options = {
+        "distill": ":teacher=teacher",
+        "cibcnn": ":every=5,episodes=2,batches=2",
+        "admm": ":every=7",
+    }
     return name + options.get(name, "")
 
 

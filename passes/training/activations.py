@@ -43,7 +43,7 @@ class BypassRectifiers(TrainingPass):
                 if sources[0] in hidden:
                     raise _all_signs_positive(node, hidden[sources[0]])
                 node.replace_input_with(sources[0], unrectified.get(sources[0], sources[0]))
-            elif _is_rectifier(node) and not node.meta.get("has_effect"):
+            elif is_rectifier(node) and not node.meta.get("has_effect"):
                 unrectified[node] = unrectified.get(sources[0], sources[0])
             elif _keeps_sign(node) and _stays_rectified(node, unrectified):
                 # In a product, the first factor takes the sign and the rest stay gates.
@@ -53,7 +53,7 @@ class BypassRectifiers(TrainingPass):
                     unrectified[node] = _copy(node, mapping)
             elif _keeps_sign(node) and _stays_rectified(node, hidden):
                 hidden[node] = next(hidden[x] for x in node.all_input_nodes if x in hidden)
-            elif _is_rectifier(node) or node.meta.get("nonnegative"):
+            elif is_rectifier(node) or node.meta.get("nonnegative"):
                 hidden[node] = node
 
 
@@ -84,7 +84,7 @@ def _data_inputs(node: fx.Node) -> list[fx.Node]:
     return [x for x in node.all_input_nodes if x.op != "get_attr" and op_name(x) != "size"]
 
 
-def _is_rectifier(node: fx.Node) -> bool:
+def is_rectifier(node: fx.Node) -> bool:
     name = op_name(node).removesuffix("_")
     if not _data_inputs(node):
         return False
@@ -144,7 +144,7 @@ class InsertShiftedPReLU(TrainingPass):
                 continue
             activation = ShiftedPReLU(end.meta["shape"][0])
             node = insert_module(net, end, activation, f"{end.name}_prelu")
-            for user in filter(_is_rectifier, list(node.users)):
+            for user in filter(is_rectifier, list(node.users)):
                 user.replace_all_uses_with(node)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from qcompile.errors import QCompileError, unknown_name
 from qcompile.frontend.torch.network import Network, lineage, module_path, op_name
 from qcompile.frontend.torch.value import Value
+from qcompile.passes.training.activations import is_rectifier
 from qcompile.passes.training.base import TrainingPass, insert_module, tensor_inputs
 from qcompile.passes.training.blocks import is_layer
 
@@ -25,7 +26,7 @@ class Tap(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training or self.listens_in_eval:
-            self.held = [x]
+            self.held = [x.clone()]  # the activation that follows may work in place
         return scale_gradient(x, self.onward_gradient)
 
     def take(self) -> Tensor:
@@ -39,12 +40,12 @@ class Tap(nn.Module):
 
 
 def scale_gradient(x: Tensor, factor: float) -> Tensor:
-    """`x` itself, but the gradient that flows back through it is multiplied by `factor`."""
+    """The values of `x`, but the gradient that flows back through it is multiplied by `factor`."""
     if factor == 1 or not x.requires_grad:
         return x
-    view = x.view_as(x)
-    view.register_hook(lambda gradient: gradient * factor)
-    return view
+    copy = x.clone()
+    copy.register_hook(lambda gradient: gradient * factor)
+    return copy
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,21 @@ def block_outputs(nodes: Sequence[fx.Node], globs: Sequence[str] = ()) -> list[f
         starts = list(filter(_is_residual_sum, nodes)) or list(filter(is_layer, nodes))
     ends = set(map(_after_activation, starts))
     return [node for node in nodes if node in ends and _precedes_a_layer(node)]
+
+
+def with_stem(net: Network, ends: Sequence[fx.Node]) -> list[fx.Node]:
+    """The blocks' ends, after that of the network's first layer if it is no block's last."""
+    nodes = trunk_and_heads(net)[0]
+    stem = [_after_activation(node) for node in filter(is_layer, nodes)][:1]
+    return [node for node in nodes if node in ends or node in stem]
+
+
+def before_activation(end: fx.Node) -> fx.Node:
+    """What the ReLU at a block's end reads, where a negative value still has a gradient."""
+    node = end
+    while "pool" in op_name(node) and len(tensor_inputs(node)) == 1:
+        (node,) = tensor_inputs(node)
+    return tensor_inputs(node)[0] if is_rectifier(node) else end
 
 
 def last_of_each_size(nodes: Iterable[fx.Node]) -> list[fx.Node]:

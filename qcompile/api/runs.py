@@ -11,7 +11,7 @@ from typing import Any
 from qcompile import ir
 from qcompile.common.files import SCRATCH_PREFIX, staged
 from qcompile.common.locks import locked
-from qcompile.common.upgrades import with_version_1_scales
+from qcompile.common.upgrades import with_version_1_options
 from qcompile.errors import QCompileError, check_format
 from qcompile.ir.storage import STRUCTURE
 
@@ -151,7 +151,7 @@ def _new_folder(name: str) -> Path:
 def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
     """Version 1 stored a mean of 0 and a deviation of 1 where it did not know them."""
     recipe, stored = record["recipe"], record["preprocess"]
-    record = {**record, "recipe": {**recipe, "method": with_version_1_scales(recipe["method"])}}
+    record = {**record, "recipe": {**recipe, "method": with_version_1_options(recipe["method"])}}
     is_given = recipe["mean"] or recipe["std"]
     if not is_given and (stored["mean"], stored["std"]) == ([0], [1]):
         return {**record, "preprocess": None}

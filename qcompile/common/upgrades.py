@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 
-_GAINED_RESCALE = ("dorefa", "qil", "int8")
+_AS_IN_VERSION_1 = {
+    **dict.fromkeys(("dorefa", "qil", "int8"), "rescale=false"),
+    "aux": "stem=false",
+    "proxquant": "everything=true",
+}
 
 
-def with_version_1_scales(methods: Sequence[str]) -> list[str]:
-    """In version 1 of a run, no method fitted its scales to the network that it started from."""
+def with_version_1_options(methods: Sequence[str]) -> list[str]:
+    """The methods of a run of version 1, with the options whose defaults have changed since."""
 
     def upgraded(spec: str) -> str:
         name, _, options = spec.strip().partition(":")
-        if name not in _GAINED_RESCALE:
+        if not (added := _AS_IN_VERSION_1.get(name)):
             return spec
-        return f"{name}:{options},rescale=false" if options else f"{name}:rescale=false"
+        return f"{name}:{options},{added}" if options else f"{name}:{added}"
 
     return list(map(upgraded, methods))

@@ -48,8 +48,18 @@ class ADMM(QuantizingMethod):
         self.nets = [net]  # in a list, since the network is this module's parent
         self.penalty = torch.nn.Buffer(torch.tensor(self.rho, dtype=torch.float64))
         self.residuals = torch.nn.Buffer(torch.zeros(2))
+        self.settling = False
 
-    def loss(self, training: Training, inputs: Tensor, outputs: object, targets: object) -> Tensor:
+    def before_step(self, training: Training) -> None:
+        self.settling = training.step >= self._last_round(training)
+        if self.settling:
+            self._take_discrete_weights()
+
+    def loss(
+        self, training: Training, inputs: Tensor, outputs: object, targets: object
+    ) -> Tensor | float:
+        if self.settling:
+            return 0.0
         pairs = ((layer.weight, layer.weight_quantizer) for layer in self.claimed.values())
         gaps = [(w - q.discrete + q.dual).square().sum() / q.energy for w, q in pairs]
         return float(self.penalty) / 2 * torch.stack(gaps).sum()
@@ -61,6 +71,9 @@ class ADMM(QuantizingMethod):
         """Take a trial step, measure the gradient there, and apply it at the starting point."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         loss = closure()
+        if self.settling:  # only the float parameters still move, and they have no constraint
+            optimizer.step()
+            return loss
         start = [parameter.detach().clone() for parameter in parameters]
         state = {parameter: copy.deepcopy(entry) for parameter, entry in optimizer.state.items()}
         optimizer.step()
@@ -77,12 +90,23 @@ class ADMM(QuantizingMethod):
 
     @torch.no_grad()
     def after_step(self, training: Training) -> None:
-        # Late in a run the learning rate is too low for the weights to follow another round.
-        last = math.ceil(self.until * training.steps)
-        every = self.every or max(1, training.steps // ROUNDS)
-        if training.step > last or (training.step % every and training.step < last):
-            return
-        penalty = self.rho * (self.final_rho / self.rho) ** (training.step / last)
+        last, every = self._last_round(training), self.every or max(1, training.steps // ROUNDS)
+        if self.settling:
+            self._take_discrete_weights()
+        elif training.step % every == 0 or training.step == last:
+            self._end_round(self.rho * (self.final_rho / self.rho) ** (training.step / last))
+
+    def _last_round(self, training: Training) -> int:
+        """Later than this step, the learning rate is too low for the weights to follow a round."""
+        return math.ceil(self.until * training.steps)
+
+    @torch.no_grad()
+    def _take_discrete_weights(self) -> None:
+        """So that BatchNorm and the float layers settle on the weights that ship."""
+        for layer in self.claimed.values():
+            layer.weight.copy_(layer.weight_quantizer.discrete)
+
+    def _end_round(self, penalty: float) -> None:
         primal = dual = self.residuals.new_zeros(())
         for layer in self.claimed.values():
             copies = layer.weight_quantizer

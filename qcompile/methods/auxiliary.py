@@ -17,12 +17,14 @@ from qcompile.passes import run_passes
 from qcompile.passes.training.taps import (
     InsertTaps,
     Tap,
+    before_activation,
     block_outputs,
     last_of_each_size,
     output_nodes,
     scale_gradient,
     trunk_and_heads,
     trunk_outputs,
+    with_stem,
 )
 
 Shape = tuple[int, ...]
@@ -130,17 +132,21 @@ class Aux(Method):
 
     taps: tuple[str, ...] = ()
     kernel: Literal["1", "3"] = "1"
+    stem: bool = True
 
     def attach(self, net: Network, claims: Claims) -> None:
         trunk = trunk_outputs(net, self.taps)
+        trunk = with_stem(net, trunk) if self.stem else trunk
         heads = dict(enumerate(map(block_outputs, trunk_and_heads(net)[1])))
         outputs = dict(enumerate(output_nodes(net)))
-        kernel = int(self.kernel)
-        self.trunk = Branch(insert_taps(net, trunk), outputs, kernel)
+
+        def branch_of(ends: Sequence[fx.Node], predicted: dict[int, fx.Node]) -> Branch:
+            taps = insert_taps(net, list(map(before_activation, ends)))
+            return Branch(taps, predicted, int(self.kernel))
+
+        self.trunk = branch_of(trunk, outputs)
         self.heads = nn.ModuleList(
-            Branch(insert_taps(net, nodes), {index: outputs[index]}, kernel)
-            for index, nodes in heads.items()
-            if nodes
+            branch_of(nodes, {index: outputs[index]}) for index, nodes in heads.items() if nodes
         )
         # Branches send back half of their gradient; with this, shared weights get the mean.
         for branch in self.heads or [self.trunk]:

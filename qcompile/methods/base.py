@@ -43,8 +43,8 @@ class Training(Protocol):
         """Up to `count` random training batches."""
         ...
 
-    def load_network(self, run: str) -> nn.Module:
-        """The trained network of another run."""
+    def load_network(self, run: str | None) -> nn.Module:
+        """The trained network of another run; by default, of the one that this starts from."""
         ...
 
 
@@ -104,6 +104,10 @@ class Method(nn.Module):
         """Patterns of the layers to work on. If empty, every layer that is not skipped."""
         return ()
 
+    def spares_last_layer(self) -> bool:
+        """True if it leaves the last layer out, though `quantizes_outer_layers` is set."""
+        return False
+
     def passes(self, claims: Claims) -> Sequence[Pass[Network]]:
         return ()
 
@@ -114,6 +118,10 @@ class Method(nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Optimizer groups for parameters that need settings of their own."""
         return []
+
+    def stage_starts(self, steps: int) -> Sequence[int]:
+        """The steps, in a run of so many, at which the learning rate's schedule starts again."""
+        return ()
 
     def update_rule(self) -> UpdateRule | None:
         """A replacement for the plain optimizer step. At most one method may have one."""

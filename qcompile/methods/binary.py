@@ -66,11 +66,13 @@ class ReActNet(BiReal):
     def passes(self, claims: Claims) -> Sequence[Pass[Network]]:
         return InsertShiftedPReLU(claims["weight"]), *super().passes(claims)
 
+    def stage_starts(self, steps: int) -> Sequence[int]:
+        return (int(self.first_stage * steps),)
+
     def before_step(self, training: Training) -> None:
+        (second_stage,) = self.stage_starts(training.steps)
         for layer in self.claimed.values():
-            layer.weight_quantizer.suspended = training.step < int(
-                self.first_stage * training.steps
-            )
+            layer.weight_quantizer.suspended = training.step < second_stage
 
 
 class GroupNet(BiReal):

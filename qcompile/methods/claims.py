@@ -29,7 +29,8 @@ def assign_claims(
 
     holders: dict[tuple[str, Site], Method] = {}
     for method in sorted(methods, key=lambda method: method.yields_sites):
-        wanted = (named[method] if method.globs() else by_default) - skipped
+        spared = set(layers[-1:]) if method.spares_last_layer() and skip is None else set()
+        wanted = (named[method] if method.globs() else by_default - spared) - skipped
         for site in method.sites():
             for path in filter(wanted.__contains__, layers):
                 holder = holders.setdefault((path, site), method)

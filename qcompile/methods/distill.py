@@ -21,15 +21,17 @@ class Distill(Method):
 
     needs_loop = True
 
-    teacher: str | nn.Module  # a run's folder, or from Python the module itself
+    # A run's folder, or from Python the module itself. By default, the run given with --init.
+    teacher: str | nn.Module | None = None
     temperature: Annotated[float, Field(gt=0)] = 2.0
     weight: Annotated[float, Field(ge=0)] = 1.0
     features: Annotated[float, Field(ge=0)] = 0.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if "teacher" in self._modules:  # as a child, it would be trained and saved
-            vars(self)["teacher"] = self._modules.pop("teacher")
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "teacher":  # as a child, it would be trained and saved
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def attach(self, net: Network, claims: Claims) -> None:
         self.tapped = self._tap(net)
@@ -63,9 +65,8 @@ class Distill(Method):
         return insert_taps(net, last_of_each_size(trunk_outputs(net, ()))) if self.features else []
 
     def _load(self, training: Training, inputs: Tensor) -> tuple[nn.Module, list[Tap]]:
-        teacher = (
-            training.load_network(self.teacher) if isinstance(self.teacher, str) else self.teacher
-        )
+        given = self.teacher
+        teacher = given if isinstance(given, nn.Module) else training.load_network(given)
         teacher = teacher.to(inputs.device).eval()
         if not self.features:
             return teacher, []

@@ -1,4 +1,4 @@
-"""Proximal mean-field, its variants and its baselines. They quantize every weight and bias."""
+"""Proximal mean-field, its variants and its baselines. They can quantize every weight and bias."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -42,7 +42,7 @@ class _EveryParameter(QuantizingMethod):
         """Each parameter with its quantizer."""
         for layer in self.claimed.values():
             yield layer.weight, layer.weight_quantizer
-            if layer.bias is not None:
+            if layer.bias_quantizer:
                 yield layer.bias, layer.bias_quantizer
 
 
@@ -128,12 +128,22 @@ class BC(_EveryParameter):
 
 
 class ProxQuant(BC):
-    """Real parameters, pulled to +-1 after each step, then fixed there for the last steps."""
+    """Real parameters, pulled to +-1 after each step, then fixed there for the last steps.
+
+    Unless `everything` is set, biases and the last layer stay in float.
+    """
 
     needs_loop = True
 
     rate: Annotated[float, Field(ge=0)] = 1e-4
     fixed_share: Annotated[float, Field(ge=0, le=1)] = 1 / 3
+    everything: bool = False
+
+    def spares_last_layer(self) -> bool:
+        return not self.everything
+
+    def bias_quantizer(self, layer: QuantizedLayer) -> WeightQuantizer | None:
+        return super().bias_quantizer(layer) if self.everything else None
 
     def before_step(self, training: Training) -> None:
         for _, quantizer in self.quantized():

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qcompile.frontend.torch.freezer import eval_mode
+from qcompile.methods.base import Training
 from qcompile.quantizers.batch_norm import batch_norms, buffers_kept
 
 
@@ -17,6 +19,12 @@ def on_batch_statistics(net: nn.Module) -> Iterator[None]:
         for norm in batch_norms(net):
             norm.training = True
         yield
+
+
+def loss_on(training: Training, batch: tuple[Tensor, Any]) -> float:
+    """The task's loss for the quantized network as it stands."""
+    with on_batch_statistics(training.net):
+        return float(training.task_loss(training.net(batch[0]), batch[1]))
 
 
 @contextmanager

@@ -50,26 +50,30 @@ def cnn(shape: Shape = MNIST, classes: int = 10, width: int = 32) -> nn.Module:
     return named(stem=stem, features=features, flatten=nn.Flatten(), fc=nn.Linear(size, classes))
 
 
-def lenet300(shape: Shape = MNIST, classes: int = 10) -> nn.Module:
+def lenet300(
+    shape: Shape = MNIST, classes: int = 10, affine: bool = False, dropout: float = 0
+) -> nn.Module:
+    """With `affine`, BatchNorm learns a scale and a shift. `dropout` drops pixels in training."""
     return named(
         flatten=nn.Flatten(),
-        hidden1=_hidden(prod(shape), 300, affine=False),
-        hidden2=_hidden(300, 100, affine=False),
+        dropout=nn.Dropout(dropout) if dropout else None,
+        hidden1=_hidden(prod(shape), 300, affine),
+        hidden2=_hidden(300, 100, affine),
         fc=nn.Linear(100, classes),
     )
 
 
-def lenet5(shape: Shape = MNIST, classes: int = 10) -> nn.Module:
+def lenet5(shape: Shape = MNIST, classes: int = 10, affine: bool = False) -> nn.Module:
     def stage(inputs: int, outputs: int) -> nn.Sequential:
         return named(
             conv=nn.Conv2d(inputs, outputs, 5),
             pool=nn.MaxPool2d(2),
-            bn=nn.BatchNorm2d(outputs, affine=False),
+            bn=nn.BatchNorm2d(outputs, affine=affine),
             relu=nn.ReLU(),
         )
 
     features = nn.Sequential(stage(shape[0], 20), stage(20, 50))
-    hidden = _hidden(output_size(features, shape), 500, affine=False)
+    hidden = _hidden(output_size(features, shape), 500, affine)
     return named(features=features, flatten=nn.Flatten(), hidden=hidden, fc=nn.Linear(500, classes))
 
 

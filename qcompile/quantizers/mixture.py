@@ -1,13 +1,17 @@
-"""Real weights drawn to a learned codebook, and snapped to it in eval mode."""
+"""Sparse weights from a learned codebook, chosen by real weights that train in their place."""
 
 import torch
 from torch import Tensor
 
-from qcompile.quantizers.base import TINY, Quantized, WeightQuantizer, staircase
+from qcompile.quantizers.base import TINY, Quantized, WeightQuantizer, straight_through
 
 GRID = 127
-FIRST_SPREAD = 0.5
-LEAST_CORRELATION = 1e-4
+FIRST_CENTRES = (0, -1, 1)
+LOYALTY = 1.1
+"""A kept weight's advantage over a pruned one. Without it the two would swap at every step."""
+ENOUGH_CORRELATION = 0.03
+"""Below this a weight's claim shrinks. Rewarding more would fill a filter with inputs that all
+say the same."""
 
 
 class MixtureWeights(WeightQuantizer):
@@ -16,108 +20,82 @@ class MixtureWeights(WeightQuantizer):
     unit: Tensor
     alive: Tensor
     centres: Tensor
-    spreads: Tensor
-    importances: Tensor
+    spreads: Tensor  # the deviation of each slot's real weights
     correlation: Tensor  # of each weight's input with its output, in magnitude
     members: Tensor  # each weight's slot
-    tethers: Tensor  # each weight's codeword, the stiffness that holds it there, and 0 if pruned
 
     def __init__(self, weight: Tensor, slots: int) -> None:
         super().__init__()
-        self.register_buffer("unit", weight.detach().square().mean().sqrt().clamp(min=TINY))
+        self.noise = 0.0  # in training, a kept weight strays by this many of its slot's spreads
+        spare = (0,) * (slots - len(FIRST_CENTRES))
+        self.register_buffer("unit", weight.new_ones(()))
         self.register_buffer("alive", torch.arange(slots, device=weight.device) < 3)
-        self.register_buffer("centres", weight.new_tensor([0, -1, 1] + [0] * (slots - 3)))
-        self.register_buffer("spreads", weight.new_full((slots,), FIRST_SPREAD))
-        self.register_buffer("importances", weight.new_ones(slots))
+        self.register_buffer("centres", weight.new_tensor(FIRST_CENTRES + spare))
+        self.register_buffer("spreads", weight.new_zeros(slots))
         self.register_buffer("correlation", torch.full_like(weight, 0.5))
-        self.register_buffer("members", torch.zeros_like(weight, dtype=torch.long))
-        self.register_buffer("tethers", weight.new_ones(3, *weight.shape))
-        self.assign(weight.detach(), kept=1.0)
-        self.tether()
+        self.register_buffer("members", weight.new_zeros(weight.shape, dtype=torch.long))
+        self.assign(weight, weight.numel(), weight.new_ones(slots))
 
     def forward(self, weight: Tensor) -> Quantized:
-        if self.training:
-            # However small, pruned weights would carry a signal, which BatchNorm would magnify.
-            return Quantized(weight * self.tethers[2], 1.0, ())
-        centres = self.centres[self.alive]
-        step = centres.abs().max().clamp(min=TINY) / GRID
-        levels = (centres / step).round().unique()
-        levels = levels if len(levels) > 1 else levels.new_tensor([0, 1])
-        scale = step * self.unit
-        return Quantized(
-            staircase(weight * self.tethers[2] / scale, (levels[1:] + levels[:-1]) / 2, levels),
-            scale,
-            levels,
-        )
+        step = (self.centres * self.alive).abs().max().clamp(min=TINY) / GRID
+        codewords, scale = (self.centres / step).round(), step * self.unit
+        if not self.training:
+            levels = codewords[self.alive].unique()
+            levels = levels if len(levels) > 1 else levels.new_tensor([0, 1])
+            return Quantized(codewords[self.members], scale, levels)
+        places, slots = self.kept()
+        drawn = codewords[slots] * scale
+        drawn += torch.randn_like(drawn) * self.spreads[slots] * (self.noise * self.unit)
+        sampled = weight.new_zeros(weight.numel()).index_copy_(0, places, drawn)
+        # Pruned weights get their gradient too, so they can grow and return.
+        return Quantized(straight_through(weight, sampled.view(weight.shape)), 1.0, ())
 
-    def assign(self, weight: Tensor, kept: float) -> None:
-        """Give each weight to its likeliest codeword, with zero's prior set to leave `kept`.
+    def kept(self) -> tuple[Tensor, Tensor]:
+        """The flat places of the weights that are not pruned, and their slots."""
+        members = self.members.flatten()
+        places = members.nonzero()[:, 0]
+        return places, members[places]
 
-        Zero's density falls as 1 / |w|. Under a Gaussian's tail a large weight would stay
-        however little its input tells, and weights on constant inputs would crowd out the rest.
+    @torch.no_grad()
+    def assign(self, weight: Tensor, count: int, stretches: Tensor) -> None:
+        """Keep `count` weights, give each to its nearest codeword, and refit the codewords.
+
+        A codeword moves to the mean of its weights, times its entry in `stretches`.
         """
-        weight = weight / self.unit
-
-        def log_density(slot: int) -> Tensor:
-            spread = self.spreads[slot]
-            return (weight - self.centres[slot]).square_().div_(-2 * spread**2).sub_(spread.log())
-
-        slots = self.alive.nonzero()[1:, 0].tolist()
-        best, choice = log_density(slots[0]), torch.full_like(weight, slots[0])
-        for slot in slots[1:]:
-            density = log_density(slot)
-            choice.lerp_(choice.new_tensor(slot), (density - best).gt_(0))
-            best.clamp_(min=density)
-        margin = weight.abs_().log_().add_(self.correlation.logit(LEAST_CORRELATION))
-        pruned = min(round((1 - kept) * margin.numel()), margin.numel() - 1)
-        least = margin.flatten().kthvalue(pruned).values if pruned else -torch.inf
-        self.members.copy_(choice.mul_(margin.gt_(least)))
-
-    def rescale(self, weight: Tensor) -> None:
-        """Follow the weights, whose scale BatchNorm leaves free to drift."""
-        kept = self.tethers[2]
-        unit = ((weight.square() * kept).sum() / kept.sum().clamp(min=1)).sqrt()
-        unit = torch.where(unit > TINY, unit, self.unit)
-        self.centres *= self.unit / unit
-        self.unit.copy_(unit)
-
-    def tether(self) -> None:
-        """Take up changes to the slots and their members."""
-        stiffness = self.importances / (2 * (self.spreads * self.unit) ** 2)
-        is_kept = torch.arange(len(stiffness), device=stiffness.device).clamp(max=1).float()
-        for row, table in zip(
-            self.tethers, (self.centres * self.unit, stiffness, is_kept), strict=True
-        ):
-            torch.take(table, self.members, out=row)
-
-    def surprise(self, weight: Tensor) -> Tensor:
-        """The weights' negative log-likelihood, by importance and less what is constant."""
-        return ((weight - self.tethers[0]).square() * self.tethers[1]).sum()
-
-    def moments(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and deviation of a value of each weight, over each slot's members."""
-        members, values = self.members.flatten(), values.flatten().double()
-        counts = self.counts().clamp(min=1)
-        mean, square = (
-            members.bincount(x, len(self.alive)) / counts for x in (values, values.square())
+        claims = (
+            self.correlation.clamp(max=ENOUGH_CORRELATION).sqrt_().mul_(weight).abs_().flatten()
         )
-        return mean.float(), (square - mean**2).clamp(min=0).sqrt().float()
-
-    def counts(self) -> Tensor:
-        return self.members.flatten().bincount(minlength=len(self.alive))
+        claims[self.kept()[0]] *= LOYALTY
+        places = claims.topk(count, sorted=False).indices
+        kept = weight.flatten()[places]
+        self.unit.copy_(kept.square().mean().sqrt().clamp(min=TINY))
+        kept /= self.unit
+        distances = (kept[:, None] - self.centres / stretches).abs()
+        slots = distances.masked_fill_(~self.alive, torch.inf)[:, 1:].argmin(1) + 1
+        self.members.zero_().view(-1)[places] = slots
+        counts, mean, deviation = moments(kept, slots, len(self.alive))
+        self.centres.copy_(torch.where(counts > 0, mean * stretches, self.centres))
+        self.spreads.copy_(deviation)
 
     def delete_rare(self, least_share: float) -> None:
-        """Zero and the largest of the others always stay."""
-        counts = self.counts() * self.alive
-        rare = counts <= least_share * self.members.numel()
-        rare[0] = rare[1 + (counts + self.alive)[1:].argmax()] = False
+        """Free the slots with at most this share of the kept weights. The first three stay."""
+        slots = self.kept()[1]
+        rare = slots.bincount(minlength=len(self.alive)) <= least_share * len(slots)
+        rare[: len(FIRST_CENTRES)] = False
         self.alive &= ~rare
 
-    def split_wide(self, spreads: Tensor, least_spread: float) -> None:
+    def split_wide(self, least_spread: float) -> None:
         """Widest first, while slots are free."""
-        ranked = (spreads * self.alive)[1:].sort(descending=True)
+        ranked = (self.spreads * self.alive)[1:].sort(descending=True)
         wide = (1 + ranked.indices[ranked.values >= least_spread]).tolist()
         for slot, free in zip(wide, (~self.alive).nonzero()[:, 0].tolist(), strict=False):
-            self.alive[free], self.spreads[free] = True, self.spreads[slot]
-            self.centres[free] = self.centres[slot] + spreads[slot]
-            self.centres[slot] -= spreads[slot]
+            self.alive[free] = True
+            self.centres[free] = self.centres[slot] + self.spreads[slot]
+            self.centres[slot] -= self.spreads[slot]
+
+
+def moments(values: Tensor, slots: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each of `size` slots, the number, mean and deviation of its values."""
+    counts = slots.bincount(minlength=size)
+    mean, square = (slots.bincount(x, size) / counts.clamp(min=1) for x in (values, values**2))
+    return counts, mean, (square - mean**2).clamp(min=0).sqrt()

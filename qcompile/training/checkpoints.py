@@ -11,7 +11,7 @@ import torch
 from qcompile.common.files import staged
 from qcompile.errors import QCompileError, check_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def save_checkpoint(state: dict[str, Any], path: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from qcompile.api.runs import Run
 from qcompile.common import specs
-from qcompile.common.upgrades import with_version_1_scales
+from qcompile.common.upgrades import with_version_1_options
 from qcompile.errors import QCompileError
 from qcompile.methods import METHODS
 from qcompile.models import MODELS
@@ -33,7 +33,7 @@ def continued(recipe: Recipe) -> Recipe:
     if "quantize" in run.record() and "optimizer" not in given:
         inherited["lr"] = FINE_TUNING_RATE
     update = {key: value for key, value in inherited.items() if key not in given}
-    if "method" in given and with_version_1_scales(recipe.method) == earlier.method:
+    if "method" in given and with_version_1_options(recipe.method) == earlier.method:
         update["method"] = earlier.method  # its weights need the scales that it had
     return recipe.model_copy(update=update)
 

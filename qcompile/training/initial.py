@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from qcompile.api.runs import Run
 from qcompile.data import Preprocess
 from qcompile.errors import QCompileError
+from qcompile.training.upgrades import upgraded_layers
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ def read_initial(source: str) -> Initial:
     if path.is_dir():
         run = Run(path)
         record = run.record()
-        tensors = _read_tensors(run.weights_file)
+        tensors = upgraded_layers(_read_tensors(run.weights_file))
         shape, classes = tuple(record["shape"]), tuple(record["classes"])
         return Initial(source, tensors, Preprocess.stored_in(record), shape, classes)
     names_file = path.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors")

@@ -69,6 +69,13 @@ class Loop:
     def ends_epoch(self) -> bool:
         return self.step % self.steps_per_epoch == 0 or self.step == self.steps
 
+    @property
+    def stage(self) -> range:
+        """The steps of the stage under way. Each stage should get a whole schedule of rates."""
+        starts = [step for method in self.methods for step in method.stage_starts(self.steps)]
+        first = max((step for step in starts if step <= self.step), default=0)
+        return range(first, min((step for step in starts if step > self.step), default=self.steps))
+
     def finish(self) -> None:
         """Let each method settle its weights, and leave the network in eval mode."""
         for method in self.methods:
@@ -87,8 +94,10 @@ class Loop:
             raise QCompileError("a method needs training batches; give the Loop its data")
         return islice(self.data, count)
 
-    def load_network(self, run: str) -> nn.Module:
-        raise QCompileError(f"cannot load {run} in a loop of your own; pass the module itself")
+    def load_network(self, run: str | None) -> nn.Module:
+        raise QCompileError(
+            f"cannot load {run or 'a run'} in a loop of your own; pass the module itself"
+        )
 
     def _backpropagate(self, inputs: Tensor, targets: Any) -> Tensor:
         self.optimizer.zero_grad()

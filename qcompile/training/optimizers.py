@@ -29,8 +29,9 @@ def make_optimizer(net: Network, recipe: Recipe) -> optim.Optimizer:
     return adam(groups, recipe.lr, (recipe.momentum, 0.999), weight_decay=0, fused=True)
 
 
-def set_learning_rate(optimizer: optim.Optimizer, recipe: Recipe, step: int, steps: int) -> None:
+def set_learning_rate(optimizer: optim.Optimizer, recipe: Recipe, step: int, stage: range) -> None:
     """The rate depends on the step alone, so a resumed run needs no scheduler state."""
+    step, steps = step - stage.start, len(stage)
     factor = min(1.0, (step + 1) / (recipe.warmup_steps + 1))
     if recipe.schedule == "cosine":
         factor *= (1 + math.cos(math.pi * step / steps)) / 2

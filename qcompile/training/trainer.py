@@ -37,6 +37,7 @@ from qcompile.training.optimizers import make_optimizer, set_learning_rate
 from qcompile.training.progress import Display, LiveDisplay
 from qcompile.training.recipe import Recipe
 from qcompile.training.scoring import score_together
+from qcompile.training.upgrades import upgraded_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,9 @@ class Trainer(Loop):
     def sample(self, count: int) -> Iterator[tuple[Tensor, Any]]:
         return map(self._to_device, self.batches.sample(count, self.step))
 
-    def load_network(self, run: str) -> nn.Module:
+    def load_network(self, run: str | None) -> nn.Module:
+        if not (run := run or self.recipe.init):
+            raise QCompileError("a method needs a trained run: name it, or give one with --init")
         return load_network(run).to(self.device)
 
     def fit(self, run: Run) -> None:
@@ -95,7 +98,7 @@ class Trainer(Loop):
     def _take_steps(self, display: Display, signals: list[int]) -> None:
         saved_at, first_step = time.monotonic(), self.step
         for batch in self.batches.stream(range(self.step, self.steps), self.recipe.workers):
-            set_learning_rate(self.optimizer, self.recipe, self.step, self.steps)
+            set_learning_rate(self.optimizer, self.recipe, self.step, self.stage)
             self.batches.seed_torch(self.step)
             with watching_memory() if self.step == first_step else nullcontext():
                 loss = self.advance(*self._to_device(batch))
@@ -159,6 +162,8 @@ class Trainer(Loop):
         path = self.run.checkpoint_file
         state = load_checkpoint(path)
         try:
+            if state["version"] == 1:
+                state = upgraded_checkpoint(state, self.net.state_dict())
             self.net.load_state_dict(state["net"])
             self.optimizer.load_state_dict(state["optimizer"])
             self.step, self.history = state["step"], History(**state["history"])

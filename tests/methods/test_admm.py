@@ -91,6 +91,19 @@ def test_it_reaches_the_optimum_of_a_quadratic(name):
     assert_close(layer.weight[0], optimum, atol=0.02, rtol=0)
 
 
+def test_the_float_parameters_settle_on_the_weights_that_ship():
+    layer = nn.Linear(2, 1)
+    layer.weight.data = torch.tensor([[3.0, 1.0]])
+    method = "admm:levels=binary,rho=0.001,final_rho=0.001,until=0.02,batch_norm_batches=0"
+    net = qcompile.prepare(nn.Sequential(layer), torch.eye(2), method, [])
+    loop = Loop(net, torch.optim.SGD(net.parameters(), 0.2), 50, 50, criterion=half_squared_error)
+    x, wanted = torch.tensor([[0.0, 1.0]]), torch.tensor([[1.0]])
+    for _ in range(loop.steps):
+        loop.advance(x, wanted)
+    loop.finish()
+    assert_close(net(x), wanted, atol=1e-3, rtol=0)
+
+
 def test_a_plain_loop_is_told_and_still_ships_what_it_trained():
     net = qcompile.prepare(nn.Sequential(nn.Linear(3, 1, False)), torch.ones(2, 3), "admm", ())
     optimizer, wanted = torch.optim.SGD(net.parameters(), 0.5), torch.tensor([[2.0], [0], [-2]])

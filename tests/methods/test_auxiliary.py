@@ -8,7 +8,7 @@ from qcompile.methods import METHODS
 from qcompile.methods.distill import Distill
 from qcompile.models import cnn, resnet20
 from qcompile.training import Loop, train
-from support import method_spec, op_names, tiny_recipe
+from support import method_spec, op_names, same_weights, tiny_recipe
 
 SHAPE = (3, 8, 8)
 pytestmark = pytest.mark.filterwarnings("ignore:.* will only act")
@@ -36,9 +36,9 @@ def test_nothing_is_left_in_the_frozen_graph(batch, extra):
 @pytest.mark.parametrize(
     ("model", "spec", "taps"),
     [
-        (lambda: resnet20(SHAPE, width=4), "aux", 9),
+        (lambda: resnet20(SHAPE, width=4), "aux", 10),
         (lambda: resnet20(SHAPE, width=4, shortcuts=False), "aux", 19),
-        (lambda: resnet20(SHAPE, width=4, shortcuts=False), "aux:taps=layer?.?", 9),
+        (lambda: resnet20(SHAPE, width=4, shortcuts=False), "aux:taps=layer?.?", 10),
         (lambda: cnn(SHAPE, width=4), "aux", 3),
     ],
 )
@@ -52,6 +52,19 @@ def test_the_auxiliary_loss_reaches_every_tapped_block_directly(batch, model, sp
     loss.backward()
     assert all(adaptor[0].weight.grad.any() for adaptor in aux.trunk.adaptors)
     assert net.fc.weight.grad is None
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_tap_comes_before_the_relu_so_negative_units_get_a_gradient(batch, in_place):
+    model = cnn(SHAPE, width=4)
+    for module in model.modules():
+        if isinstance(module, torch.nn.ReLU):
+            module.inplace = in_place
+    net = qcompile.prepare(model, batch[0], ["float", "aux"])
+    aux, outputs = net.methods[1], net(batch[0])
+    tapped = [tap.held[0] for tap in aux.trunk.taps]
+    gradients = torch.autograd.grad(aux.loss(loop_of(net), batch[0], outputs, batch[1]), tapped)
+    assert all(gradient[x < 0].any() for gradient, x in zip(gradients, tapped, strict=True))
 
 
 def test_shared_weights_get_the_mean_of_the_two_gradients(batch, monkeypatch):
@@ -97,3 +110,12 @@ def test_bad_taps_and_teachers_are_named(batch):
         qcompile.prepare(cnn(SHAPE), batch[0], ["xnor", "aux:taps=feature"])
     with pytest.raises(QCompileError, match="nowhere"):
         train(tiny_recipe(["xnor", "distill:teacher=nowhere"], steps=1), "run")
+
+
+def test_the_teacher_is_by_default_the_run_that_training_starts_from():
+    train(tiny_recipe("float", steps=5), "teacher")
+    for out, spec in (("named", "distill:teacher=teacher"), ("default", "distill")):
+        train(tiny_recipe(["xnor", spec], steps=2, init="teacher"), out)
+    assert same_weights("named", "default")
+    with pytest.raises(QCompileError, match="give one with --init"):
+        train(tiny_recipe(["xnor", "distill"], steps=1), "run")

@@ -8,6 +8,7 @@ from torch import nn
 import qcompile
 from qcompile import QCompileError
 from qcompile.methods.cibcnn import graphs
+from qcompile.methods.cibcnn.judge import Judge
 from qcompile.methods.cibcnn.miner import LayerView, Miner, Rules
 from qcompile.quantizers.interactions import Interactions
 from qcompile.training import train
@@ -74,7 +75,8 @@ def test_interactions_compile_exactly(model, target, density):
         if isinstance(module, Interactions):
             module.reach.fill_(12)
     assert not torch.equal(net(x), silent)
-    assert "float" not in compiled(net, x, target=target).kernels
+    build = compiled(net, x, target=target)
+    assert build.kernels == ["popcount"] * 3 and build.ops.count("nudge") == 3
 
 
 def test_it_needs_one_bit_layers(model):
@@ -97,26 +99,50 @@ def test_the_miner_learns_which_edges_pay():
     """A student agrees more for each edge whose K has the sign of the evidence, and less if not."""
     evidence = torch.randn(16, 16).sign()
 
+    empty, tried = torch.zeros(16, 16, dtype=torch.int8), []
+
     def environment(edges):
-        agreement = (edges[0].sign() * evidence).sum(0) / 300
-        return 0.0, [LayerView(torch.zeros(16, 16), evidence.expand(2, -1, -1), agreement)]
+        tried.append(edges[0].sign() * evidence)
+        view = LayerView(torch.zeros(16, 16), evidence.expand(2, -1, -1), tried[-1].sum(0) / 300)
+        return 0.0, [view]
 
     def share_that_pays(episodes):
-        found = [
-            miner.episode([torch.zeros(16, 16, dtype=torch.int8)], environment)[0]
-            for _ in range(episodes)
-        ]
-        assert all(is_acyclic(edges) and edges.count_nonzero() <= 24 for edges in found)
-        payoffs = torch.stack(found).sign() * evidence
-        return float((payoffs > 0).sum() / payoffs.count_nonzero())
+        tried.clear()
+        for _ in range(episodes):
+            miner.episode([empty], environment, lambda _: False)
+        return float((torch.stack(tried) > 0).sum() / torch.stack(tried).count_nonzero())
 
     miner = Miner(Rules(0.1, 2, 0.003, 300), lr=0.02)
     first, _, last = map(share_that_pays, (5, 60, 10))
     assert first < 0.75 and last > 0.9
 
 
+@pytest.mark.parametrize("helps", [False, True])
+def test_a_move_is_kept_only_if_the_judge_accepts_it(helps):
+    view = LayerView(torch.ones(16, 16), torch.ones(2, 16, 16), torch.zeros(16))
+    miner, edges = Miner(Rules(0.1, 2, 0.003, 300), lr=0.02), [torch.zeros(16, 16).char()]
+    for _ in range(3):
+        edges = miner.episode(edges, lambda _: (0.0, [view]), lambda _: helps)
+    assert bool(edges[0].any()) == helps
+
+
+def test_the_judge_wants_a_fall_that_chance_does_not_explain():
+    """Here a stand-in for the graphs is their loss on each batch."""
+    judge = Judge(lambda losses, number: losses[number], 4, [5, 6, 7, 8])
+    assert not judge.accepts([1, 7, 8, 9])  # one lucky batch
+    assert not judge.accepts([6])  # turned down at once, with no look at the other batches
+    assert judge.accepts([4, 5, 6, 7.5])
+    assert not judge.accepts([4.5, 5.5, 6.5, 7.7])  # better than the start, but not than the best
+
+
+def test_a_step_is_a_share_of_the_sums_deviation():
+    interactions = Interactions(2, 288, 0.01)
+    interactions.calibrate(torch.tensor([[30.0, -30.0], [-30.0, 30.0]]), 0.3)
+    assert (int(interactions.unit), interactions.cuts(3)) == (9, [-19, 21])
+
+
 def test_training_mines_edges_that_fire():
-    run = train(tiny_recipe("cibcnn:every=10", steps=30), "run")
+    run = train(tiny_recipe("cibcnn:every=5,start=0.3,batches=2", steps=30), "run")
     row = json.loads(run.metrics_file.read_text().splitlines()[-1])
     for layer in ("features.0.conv", "features.1.conv"):
         assert 0 < row[f"cibcnn/density/{layer}"] <= 0.1 and row[f"cibcnn/firing/{layer}"] > 0.1

@@ -2,24 +2,41 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 
 import qcompile
 from qcompile import ir
 from qcompile.ir import Codebook, ops
-from qcompile.methods.ebc.actor_critic import ActorCritic
-from qcompile.methods.ebc.method import correlation, share_out
+from qcompile.methods.ebc.actor_critic import STATE, ActorCritic
+from qcompile.methods.ebc.budget import share_out, total_at
+from qcompile.methods.ebc.method import correlation
+from qcompile.methods.statistics import loss_on
+from qcompile.models import lenet300
 from qcompile.quantizers import QuantizedLayer
 from qcompile.quantizers.mixture import MixtureWeights
-from qcompile.training import train
+from qcompile.training import Loop, train
 from support import ALL_TARGETS, assert_agree, built, tiny_recipe
+
+
+def keeping(count, weight, slots=3, correlations=0.5):
+    mixture = MixtureWeights(weight, slots)
+    mixture.correlation.copy_(torch.tensor(correlations))
+    mixture.assign(weight, count, torch.ones(slots))
+    return mixture
+
+
+def used(mixture, weight):
+    values, scale, _ = mixture(weight)
+    return values * scale
 
 
 def test_the_agents_learn_a_known_best_action():
     team, alive = ActorCritic(32, lr=0.01, discount=0.0), torch.ones(32, dtype=torch.bool)
-    states, best = torch.randn(32, 5) / 10, torch.tensor([1.0, -1.0, 1.0])
-    for _ in range(200):
-        team.learn(team.act(states, alive) @ best / 3, states, states, alive)
-    assert (team.act(states, alive).mean(0) * best > 0.7).all()
+    states = torch.randn(32, STATE) / 10
+    states[:, 0] = best = torch.tensor([1.0, -1.0]).repeat(16)
+    for _ in range(300):
+        team.reward(team.act(states, alive, 1.0) * best)
+    assert (team.act(states, alive, 0.0) * best > 0.7).all()
 
 
 def test_correlation_is_that_of_each_weights_input_and_output():
@@ -29,44 +46,85 @@ def test_correlation_is_that_of_each_weights_input_and_output():
     np.testing.assert_allclose(correlation(layer, x, y), expected, atol=1e-4)
 
 
-def test_of_equal_weights_the_less_correlated_are_pruned():
-    weight = torch.ones(1, 4)
-    mixture = MixtureWeights(weight, slots=4)
-    mixture.correlation.copy_(torch.tensor([[0.1, 0.9, 0.2, 0.8]]))
-    mixture.assign(weight, kept=0.5)
-    assert mixture.members.tolist() == [[0, 2, 0, 2]]
+def test_a_large_weight_on_a_constant_input_is_pruned_first():
+    mixture = keeping(2, torch.tensor([[3.0, 0.5, -0.4, 0.01]]), correlations=[0, 0.1, 0.1, 0.1])
+    assert mixture.members.tolist() == [[0, 2, 1, 0]]
+
+
+def test_training_uses_the_weights_that_ship_and_every_weight_gets_their_gradient():
+    weight = nn.Parameter(torch.tensor([[3.0, 0.1, -1.0, 1.0]]))
+    mixture = keeping(3, weight)
+    trained = used(mixture, weight)
+    assert_close(trained, used(mixture.eval(), weight))
+    assert_close(trained, torch.tensor([[2.0, 0, -1, 2]]), atol=0.01, rtol=0)
+    (trained * torch.arange(4)).sum().backward()
+    assert weight.grad.tolist() == [[0, 1, 2, 3]]
+
+
+def test_kept_weights_are_drawn_about_their_codewords_and_pruned_ones_stay_zero():
+    weight = torch.tensor([[3.0, 1.0, 0.1]]).repeat(4000, 1)
+    mixture = keeping(8000, weight)
+    mixture.noise = 0.5
+    drawn = used(mixture, weight)
+    assert_close(
+        torch.std_mean(drawn[:, :2]), (torch.tensor(0.5), torch.tensor(2.0)), atol=0.03, rtol=0
+    )
+    assert not drawn[:, 2].any()
+
+
+@pytest.mark.parametrize(("grown", "members"), [(1.05, [2, 0]), (1.2, [0, 2])])
+def test_a_pruned_weight_returns_once_it_is_clearly_larger(grown, members):
+    mixture = keeping(1, torch.tensor([[1.0, 0.1]]))
+    mixture.assign(torch.tensor([[1.0, grown]]), 1, torch.ones(3))
+    assert mixture.members.tolist() == [members]
 
 
 @pytest.mark.parametrize(("held", "stays"), [(2, False), (3, True)])
 def test_an_agent_with_a_thousandth_of_the_weights_is_deleted(held, stays):
     mixture = MixtureWeights(torch.randn(1, 2000), slots=4)
-    mixture.members.fill_(2)[0, :held] = 1
+    mixture.alive[3] = True
+    mixture.members.fill_(2)[0, :held] = 3
     mixture.delete_rare(1e-3)
-    assert mixture.alive.tolist() == [True, stays, True, False]
+    assert mixture.alive.tolist() == [True, True, True, stays]
 
 
 @pytest.mark.parametrize(("spread", "centres"), [(0.299, [0, -1, 1]), (0.3, [0, -1, 0.7, 1.3])])
 def test_a_wide_agent_splits_but_zero_never_does(spread, centres):
-    mixture = MixtureWeights(torch.randn(1, 100), slots=5)
-    mixture.split_wide(torch.tensor([0.9, 0.1, spread, 0.9, 0.9]), 0.3)
+    mixture = MixtureWeights(torch.tensor([[-1.0, 1.0]]), slots=5)
+    mixture.spreads.copy_(torch.tensor([0.9, 0.1, spread, 0.9, 0.9]))
+    mixture.split_wide(0.3)
     assert mixture.centres[mixture.alive].tolist() == pytest.approx(centres)
 
 
-def test_small_layers_keep_a_larger_share():
-    sizes = [10, 100_000, 1000]
-    shares = share_out(0.05, sizes)
-    assert shares[1] < shares[2] < shares[0] == 1
-    assert np.dot(shares, sizes) == pytest.approx(0.05 * sum(sizes))
+def test_small_layers_keep_a_larger_share_and_no_boost_raises_the_total():
+    sizes = [10, 64_000, 1000]
+    assert share_out(1010, sizes, [1, 1, 1]) == [10, 800, 200]
+    assert share_out(1010, sizes, [1, 1, 4]) == [10, 500, 500]
+    assert [total_at(progress, 100) for progress in (0, 0.6, 1)] == [400, 100, 100]
 
 
-@pytest.mark.parametrize("agents", [True, False])
+@pytest.mark.parametrize("agents", ["true", "random"])
+def test_an_action_is_kept_only_if_the_loss_falls(agents):
+    batch = torch.randn(64, 1, 4, 4), torch.randint(10, (64,))
+    net = qcompile.prepare(lenet300((1, 4, 4)), batch[0], f"ebc:keep=0.1,agents={agents}")
+    loop = Loop(net, torch.optim.SGD(net.parameters(), 0), 100, 100, data=[batch])
+    (method,), kept = loop.methods, []
+    for _ in range(20):
+        method._assign(loop)
+        before, choices = loss_on(loop, batch), method.choices.clone()
+        method._try_actions(loop, batch)
+        kept.append(not torch.equal(choices, method.choices))
+        assert not kept[-1] or loss_on(loop, batch) < before
+    assert any(kept) and not all(kept)
+
+
+@pytest.mark.parametrize("agents", ["true", "false", "random"])
 def test_a_run_ends_sparse_and_on_its_codebooks(agents):
     method = f"ebc:keep=0.1,every=5,agents={agents}"
-    run = train(tiny_recipe(method, model="lenet300", steps=200), "run")
-    summary = ir.summarize(run.graph())
-    layers = summary["layers"]
+    run = train(tiny_recipe(method, model="lenet300", steps=150), "run")
+    layers = ir.summarize(run.graph())["layers"]
     weights = sum(layer["weights"] for layer in layers)
-    assert sum(layer["nonzero_weights"] for layer in layers) <= 0.101 * weights
+    assert sum(layer["nonzero_weights"] for layer in layers) <= 0.1 * weights
     assert max(layer["weight_bits"] for layer in layers) == 2
     assert sum(layer["weight_bytes"] for layer in layers) < weights / 8
     assert run.record()["results"]["test"]["top1"] > 0.9
@@ -92,12 +150,3 @@ def test_a_kernel_skips_zeros_where_that_is_faster(target, share, skips):
     two_bits_each = (48 * 450 + 32 * 200) // 4  # with the filters filled up to whole blocks
     assert build.module.manifest["weight_bytes"] < (1000 if skips else 1.05 * two_bits_each)
     assert qcompile.ir.load(build.folder).nodes[1].op.values.tolist() == floats.op.values.tolist()
-
-
-def test_a_large_weight_on_a_constant_input_is_pruned_first():
-    weight = torch.tensor([[3.0, 0.5, -0.4, 0.01]])
-    mixture = MixtureWeights(weight, slots=4)
-    mixture.spreads[0] = 0.01
-    mixture.correlation.copy_(torch.tensor([[0, 0.1, 0.1, 0.1]]))
-    mixture.assign(weight, kept=0.5)
-    assert (mixture.members > 0).tolist() == [[False, True, True, False]]

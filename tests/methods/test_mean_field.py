@@ -94,7 +94,7 @@ def test_every_parameter_takes_a_level_in_eval_mode(method):
 def test_proxquant_pulls_by_the_epoch_and_then_holds_its_signs():
     layer, x, y = nn.Linear(3, 1, bias=False), torch.zeros(2, 3), torch.zeros(2, dtype=torch.long)
     layer.weight.data = torch.tensor([[0.2, -0.1, 0.999]])
-    loop = loop_for(nn.Sequential(layer), x, "proxquant:rate=0.01", 0.5, steps=30)
+    loop = loop_for(nn.Sequential(layer), x, "proxquant:rate=0.01,layers=0", 0.5, steps=30)
     weight = loop.net.get_parameter("0.weight")
     for _ in range(20):
         loop.advance(x, y)
@@ -112,3 +112,10 @@ def test_lenet300_fits_40_kb_and_int8_inputs_make_it_integer():
         manifest = read_manifest(qcompile.build(graph, "x86-avx512", "build"))
         assert manifest["weight_bytes"] <= 40_000
         assert manifest["layers"][0]["kernel"] in kernels
+
+
+def test_proxquant_leaves_biases_and_the_last_layer_in_float():
+    net = qcompile.prepare(lenet300(), torch.randn(2, 1, 28, 28), "proxquant")
+    layers = qcompile.ir.summarize(qcompile.freeze(net))["layers"]
+    assert [layer["weight_bits"] for layer in layers] == [1, 1, 32]
+    assert net.get_submodule("hidden1.fc").bias_quantizer is None

@@ -11,7 +11,7 @@ from qcompile.ir import summarize
 from qcompile.methods import METHODS
 from qcompile.methods.multibit import DoReFa
 from qcompile.models import birealnet18, cnn, resnet20
-from qcompile.training import train
+from qcompile.training import Loop, train
 from support import built, frozen, method_spec, op_names, prepared, tiny_recipe
 
 
@@ -131,3 +131,17 @@ def test_reactnet_shifts_signs_and_replaces_relus():
     ]
     assert len(learned) == 20 + 2 * 18 and all(p.grad is not None for p in learned)
     assert op_names(frozen(net, x)).count("clip") == 1
+
+
+def test_each_of_reactnets_stages_has_a_whole_schedule(monkeypatch):
+    seen, advance = [], Loop.advance
+
+    def watched(loop, *batch):
+        loss = advance(loop, *batch)
+        layer = loop.net.get_submodule("features.0.conv")
+        seen.append((loop.optimizer.param_groups[0]["lr"], layer.weight_quantizer.suspended))
+        return loss
+
+    monkeypatch.setattr(Loop, "advance", watched)
+    train(tiny_recipe("reactnet:first_stage=0.5", steps=4), "run")
+    assert seen == [(0.01, True), (0.005, True), (0.01, False), (0.005, False)]

@@ -1,4 +1,4 @@
-"""Alternates training the weights with mining each binary layer's graph."""
+"""Late in a run, alternates training the weights with mining each binary layer's graph."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,12 +13,9 @@ from qcompile.frontend.torch.freezer import eval_mode
 from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, Method, Site, Training
 from qcompile.methods.cibcnn.graphs import random_graph
+from qcompile.methods.cibcnn.judge import Graphs, Judge
 from qcompile.methods.cibcnn.miner import LayerView, Miner, Rules
-from qcompile.methods.statistics import (
-    on_batch_statistics,
-    standardised,
-    watching,
-)
+from qcompile.methods.statistics import loss_on, on_batch_statistics, standardised, watching
 from qcompile.passes import Pass
 from qcompile.passes.training import InsertAccumulators
 from qcompile.quantizers import QuantizedLayer
@@ -26,8 +23,7 @@ from qcompile.quantizers.base import by_channel
 from qcompile.quantizers.batch_norm import batch_norms
 from qcompile.quantizers.interactions import Interactions
 
-CALIBRATED_REACH = 2  # times the sums' root mean square
-PAIRED_VALUES = 2**22  # rows are subsampled so that comparing channels takes this many values
+PAIRED_VALUES = 2**20  # rows are subsampled so that comparing channels takes this many values
 FINAL_LR = 1e-3
 
 
@@ -41,12 +37,15 @@ class CIBCNN(Method):
     graph: Literal["mined", "random"] = "mined"
     density: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     unit: Annotated[float, Field(ge=0, le=1)] = 0.01
+    step: Annotated[float, Field(gt=0, le=4)] = 0.3
     influence: Annotated[int, Field(ge=1, le=8)] = 2
     range: Literal["calibrated", "fan-in"] = "calibrated"
     margin: Annotated[float, Field(ge=0)] = 0.003
     agreement: Annotated[float, Field(ge=0)] = 300
     every: Annotated[int, Field(ge=1)] = 100
     episodes: Annotated[int, Field(ge=1)] = 10
+    batches: Annotated[int, Field(ge=1)] = 24
+    start: Annotated[float, Field(ge=0, le=1)] = 0.6
     until: Annotated[float, Field(ge=0, le=1)] = 0.85
     lr: Annotated[float, Field(gt=0)] = 0.02
 
@@ -98,17 +97,14 @@ class CIBCNN(Method):
         self.miner.restore(state)
 
     def after_step(self, training: Training) -> None:
-        due = training.step % self.every == 0 and training.step <= self.until * training.steps
-        if not (due and self.density):
+        first = max(1, round(self.start * training.steps))
+        is_open = first <= training.step <= max(first, self.until * training.steps)
+        if not (self.density and is_open and (training.step - first) % self.every == 0):
             return
-        edges = [layer.accumulator.edges.cpu() for layer in self.claimed.values()]
-        for episode, batch in enumerate(
-            training.sample(self.episodes if self.graph == "mined" else 1)
-        ):
-            if not episode and self.range == "calibrated":
-                self._calibrate(training, batch)
-            if self.graph == "mined":
-                edges = self.miner.episode(edges, partial(self._try, training, batch))
+        if self.range == "calibrated":
+            self._calibrate(training)
+        if self.graph == "mined":
+            self._mine(training)
 
     def after_epoch(self, training: Training) -> None:
         _, measured = self._measure(training, next(training.sample(1)))
@@ -147,18 +143,35 @@ class CIBCNN(Method):
                     loss.backward(inputs=parameters)
                     optimizer.step()
 
-    def _calibrate(self, training: Training, batch: tuple[Tensor, Any]) -> None:
-        _, measured = self._measure(training, batch)
+    def _calibrate(self, training: Training) -> None:
+        """Only once, since kept edges were judged with these bins and steps."""
+        _, measured = self._measure(training, next(training.sample(1)))
         for layer, (_, sums, _) in zip(self.claimed.values(), measured, strict=True):
-            layer.accumulator.reach.fill_(
-                max(1, round(CALIBRATED_REACH * float(sums.square().mean().sqrt())))
-            )
+            if not layer.accumulator.is_calibrated:
+                layer.accumulator.calibrate(sums, self.step)
 
-    def _try(
-        self, training: Training, batch: tuple[Tensor, Any], edges: Sequence[Tensor]
-    ) -> tuple[float, list[LayerView]]:
+    def _mine(self, training: Training) -> None:
+        drawn = list(training.sample(self.batches + self.episodes))
+        held = drawn[-self.batches :]
+
+        def loss(edges: Graphs, number: int) -> float:
+            self._set_graphs(edges)
+            return loss_on(training, held[number])
+
+        edges = [layer.accumulator.edges.cpu().clone() for layer in self.claimed.values()]
+        judge = Judge(loss, len(held), edges)
+        for batch in drawn[: self.episodes]:
+            edges = self.miner.episode(edges, partial(self._try, training, batch), judge.accepts)
+        self._set_graphs(edges)
+
+    def _set_graphs(self, edges: Graphs) -> None:
         for layer, graph in zip(self.claimed.values(), edges, strict=True):
             layer.accumulator.edges.copy_(graph)
+
+    def _try(
+        self, training: Training, batch: tuple[Tensor, Any], edges: Graphs
+    ) -> tuple[float, list[LayerView]]:
+        self._set_graphs(edges)
         loss, measured = self._measure(training, batch)
         return loss, [_view(*tensors) for tensors in measured]
 

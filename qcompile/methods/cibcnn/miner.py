@@ -1,6 +1,6 @@
 """Episodes of changes to the graphs, and learning from them by REINFORCE."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,15 +10,16 @@ from torch.nn import functional
 
 from qcompile.methods.agents import Agent
 from qcompile.methods.cibcnn import graphs
+from qcompile.methods.cibcnn.judge import Graphs
 from qcompile.methods.cibcnn.policy import Action, Policy, Proposal
 
-MOST_ACTIONS = 4  # in an episode
+MOST_ACTIONS = 8  # in an episode
 DISCOUNT, BASELINE_MOMENTUM = 0.5, 0.1
 ACTION_WEIGHT = 0.2  # low, as an action's single reward is noisier than the mean of its edges'
 ACTION_PRIOR, PULL_TO_PRIOR = torch.tensor([2.5, 0.5, -1, -1, -1]), 0.05
 """A bias towards creating edges. An untrained policy creates bad ones, and would otherwise learn
 to stop before it learned to create good ones."""
-CHANNELS_PER_MOVE = 4  # one edge moves the loss too little to measure, so an action takes several
+CHANNELS_PER_MOVE = 16  # in a wide layer one edge moves the loss too little to measure
 
 
 class LayerView(NamedTuple):
@@ -29,7 +30,7 @@ class LayerView(NamedTuple):
     agreement: Tensor  # for each student, how often its sign is the real convolution's
 
 
-Environment = Callable[[Sequence[Tensor]], tuple[float, list[LayerView]]]
+Environment = Callable[[Graphs], tuple[float, list[LayerView]]]
 """Given a graph for each layer, returns the loss and each layer's statistics."""
 
 
@@ -54,28 +55,32 @@ class Miner(Agent):
         super().__init__(lr, policy=Policy(len(self.influences)))
         self.memory["baselines"] = torch.zeros(len(Action))
 
-    def episode(self, start: Sequence[Tensor], environment: Environment) -> list[Tensor]:
-        """Change the graphs until every layer stops, learn from it, and return them."""
-        edges = [graph.clone() for graph in start]
-        loss, views = environment(edges)
+    def episode(
+        self, start: Graphs, environment: Environment, accepts: Callable[[Graphs], bool]
+    ) -> list[Tensor]:
+        """Try a move in one layer at a time, learn from them all, and return the graphs.
+
+        A move is undone unless `accepts` approves of the graphs that result.
+        """
+        edges, (loss, views) = list(start), environment(start)
         played: list[list[tuple[Move, Tensor]]] = [[] for _ in edges]
-        drift = torch.zeros(())
+        playing, drift = list(range(len(edges))), torch.zeros(())
         for _ in range(MOST_ACTIONS):
-            proposals = self.networks["policy"](list(map(self._state, edges, views)))
-            moves = {
-                layer: self._move(edges[layer], proposals[layer])
-                for layer, past in enumerate(played)
-                if not past or past[-1][0].action != Action.STOP
-            }
-            if not moves:
+            layer = playing[int(torch.randint(len(playing), (), generator=self.random))]
+            proposal = self.networks["policy"](list(map(self._state, edges, views)))[layer]
+            drift = drift + proposal.actions.square().sum()
+            tried = [graph.clone() for graph in edges]
+            move = self._move(tried[layer], proposal)
+            new_loss, new_views = environment(tried) if len(move.places) else (loss, views)
+            progress = (loss - new_loss > self.rules.margin) - (new_loss - loss > self.rules.margin)
+            rewards = self._rewards(move, progress, views[layer], new_views[layer])
+            played[layer].append((move, rewards))
+            if len(move.places) and progress >= 0 and accepts(tried):
+                edges, loss, views = tried, new_loss, new_views
+            if move.action == Action.STOP:
+                playing.remove(layer)
+            if not playing:
                 break
-            drift = drift + sum(proposals[layer].actions.square().sum() for layer in moves)
-            (before, old_views), (loss, views) = (loss, views), environment(edges)
-            progress = (before - loss > self.rules.margin) - (loss - before > self.rules.margin)
-            for layer, move in moves.items():
-                played[layer].append(
-                    (move, self._rewards(move, progress, old_views[layer], views[layer]))
-                )
         self.descend(PULL_TO_PRIOR * drift - sum(map(self._objective, played)), "policy")
         return edges
 

@@ -1,43 +1,43 @@
-"""Pulls each layer's weights towards a codebook, whose codewords agents move, prune and split."""
+"""Trains through sparse, snapped weights, while agents try other shares and codewords."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from qcompile.frontend.torch.nested import leaves
 from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, QuantizingMethod, Training
-from qcompile.methods.ebc.actor_critic import ACTION, ActorCritic
-from qcompile.methods.statistics import (
-    on_batch_statistics,
-    standardised,
-    watching,
-)
+from qcompile.methods.ebc.actor_critic import ActorCritic
+from qcompile.methods.ebc.budget import share_out, total_at
+from qcompile.methods.statistics import loss_on, on_batch_statistics, standardised, watching
 from qcompile.quantizers import QuantizedLayer, WeightQuantizer
+from qcompile.quantizers.base import TINY
 from qcompile.quantizers.batch_norm import estimate_batch_norm
-from qcompile.quantizers.mixture import FIRST_SPREAD, MixtureWeights
+from qcompile.quantizers.mixture import MixtureWeights, moments
 
-RARE_SHARE, WIDE_SPREAD, LAST_SPREAD = 1e-3, 0.3, 0.01
-PRUNED_BY, GATHER_FROM, FIXED_FROM, GATHERED_BY = 0.5, 0.45, 0.75, 0.9  # shares of the run
+ASSIGN_EVERY, CORRELATE_EVERY = 8, 24  # in steps, since each costs about as much as one
+RARE_SHARE, WIDE_SPREAD = 1e-3, 0.3
+FIXED_FROM = 0.75  # of the run; by then sampling, exploring, deleting and splitting have ended
+STRIDE, FURTHEST = 0.05, 1.0  # an action of 1, and the sum of all actions, as logarithms
+REWARD_UNIT = 0.02  # the share of the loss that earns a reward of about 1
 CORRELATION_MOMENTUM = 0.1
 BATCH_NORM_BATCHES = 50
 
-Share = Annotated[float, Field(gt=0, le=1)]
+Batch = tuple[Tensor, Any]
 
 
 class EBC(QuantizingMethod):
-    """Sparse weights from a codebook for each layer, whose codewords are actor-critic agents."""
+    """Sparse weights from a codebook for each layer, whose codewords can be learning agents."""
 
     quantizes_outer_layers = needs_loop = True
 
     codewords: Annotated[int, Field(ge=3, le=32)] = 4
-    keep: Share = 0.2
-    tau: Annotated[float, Field(gt=0)] = 0.01
-    agents: bool = True
-    every: Annotated[int, Field(ge=1)] = 1
+    keep: Annotated[float, Field(gt=0, le=1)] = 0.2
+    noise: Annotated[float, Field(ge=0)] = 0.5
+    tau: Annotated[float, Field(ge=0)] = 0.01
+    agents: bool | Literal["random"] = False
+    every: Annotated[int, Field(ge=1)] = 8
     lr: Annotated[float, Field(gt=0)] = 1e-3
     discount: Annotated[float, Field(ge=0, lt=1)] = 0.95
 
@@ -46,12 +46,10 @@ class EBC(QuantizingMethod):
 
     def attach(self, net: Network, claims: Claims) -> None:
         super().attach(net, claims)
-        slots = len(self.claimed) * self.codewords
-        self.team = ActorCritic(slots, self.lr, self.discount)
-        self.surprise = nn.Buffer(torch.zeros(slots))  # measured before the last actions
-        self.accuracy = nn.Buffer(torch.zeros(()))
-        self.wanted_spreads = nn.Buffer(torch.zeros(len(self.claimed), self.codewords))
-        self.kept = share_out(self.keep, [layer.weight.numel() for layer in self.claimed.values()])
+        # The sum of each agent's kept actions. Zero's agent scales its layer's share of the
+        # weights by the exponential of this, and every other agent scales its codeword.
+        self.choices = nn.Buffer(torch.zeros(len(self.claimed), self.codewords))
+        self.team = ActorCritic(self.choices.numel(), self.lr, self.discount)
 
     def get_extra_state(self) -> dict[str, Any]:
         return self.team.state()
@@ -59,102 +57,98 @@ class EBC(QuantizingMethod):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.team.restore(state)
 
+    def before_step(self, training: Training) -> None:
+        for _, mixture in self._mixtures():
+            mixture.noise = self.noise * _unsettled(training)
+        if training.step % ASSIGN_EVERY == 0 or training.step == training.steps - 1:
+            self._assign(training)
+
     def loss(self, training: Training, inputs: Tensor, outputs: Any, targets: Any) -> Tensor:
-        terms = [mixture.surprise(layer.weight) for layer, mixture in self._mixtures()]
-        return self.tau / training.samples * torch.stack(terms).sum()
+        """The prior: a Gaussian about zero, as wide as the layer's kept weights."""
+        terms = [
+            layer.weight.flatten().dot(layer.weight.flatten()) / mixture.unit**2
+            for layer, mixture in self._mixtures()
+        ]
+        return self.tau / (2 * training.samples) * torch.stack(terms).sum()
 
     def after_step(self, training: Training) -> None:
-        if training.step % self.every:
-            return
-        progress, batches = training.step / training.steps, list(training.sample(2))
-        (loss, accuracy), (other_loss, _) = (
-            self._observe(training, b) for b in (batches[0], batches[-1])
-        )
-        actions = torch.zeros(len(self.surprise), ACTION)
-        with torch.no_grad():
-            moments, surprise = self._describe()
-        if self.agents:
-            alive = torch.cat([mixture.alive for _, mixture in self._mixtures()]).cpu()
-            importances = torch.cat([mixture.importances for _, mixture in self._mixtures()])
-            rewards = (
-                (importances * (self.surprise - surprise)).clamp(-1, 1) + accuracy - self.accuracy
-            )
-            states, other_states = (
-                nn.functional.pad(moments.cpu(), (0, 1), value=x) for x in (loss, other_loss)
-            )
-            self.team.learn(rewards.cpu(), states, other_states, alive)
-            actions = self.team.act(states, alive)
-        self.accuracy.fill_(accuracy)
-        self.surprise.copy_(surprise)
-        self._take(actions.to(moments.device), moments, progress)
+        if training.step % CORRELATE_EVERY == 0:
+            self._update_correlations(training, next(training.sample(1)))
+        if self.agents and training.step % self.every == 0 and _unsettled(training):
+            self._try_actions(training, next(training.sample(1)))
 
     def after_epoch(self, training: Training) -> None:
-        progress = training.step / training.steps
-        if progress < FIXED_FROM:
-            for (layer, mixture), spreads, kept in zip(
-                self._mixtures(), self.wanted_spreads, self.kept, strict=True
-            ):
+        if _unsettled(training):
+            for _, mixture in self._mixtures():
                 mixture.delete_rare(RARE_SHARE)
-                mixture.split_wide(spreads, WIDE_SPREAD)
-                mixture.assign(layer.weight.detach(), _kept_at(progress, kept))
-                mixture.tether()
+                mixture.split_wide(WIDE_SPREAD)
+            self._assign(training)
 
     def finalize(self, training: Training) -> None:
         estimate_batch_norm(training.net, training.sample(BATCH_NORM_BATCHES))
 
     def metrics(self) -> dict[str, float]:
-        counts = [mixture.counts() for _, mixture in self._mixtures()]
-        left = sum(int(c[1:].sum()) for c in counts) / sum(int(c.sum()) for c in counts)
-        return {"weights_left": left} | {
-            f"codewords/{path}": int(layer.weight_quantizer.alive.sum())
-            for path, layer in self.claimed.items()
-        }
+        figures: dict[str, float] = {}
+        for path, layer in self.claimed.items():
+            figures[f"codewords/{path}"] = int(layer.weight_quantizer.alive.sum())
+            figures[f"kept/{path}"] = int(layer.weight_quantizer.members.count_nonzero())
+        kept = sum(figures[f"kept/{path}"] for path in self.claimed)
+        return {"weights_left": kept / sum(self._sizes())} | figures
 
     def _mixtures(self) -> list[tuple[QuantizedLayer, MixtureWeights]]:
         return [(layer, layer.weight_quantizer) for layer in self.claimed.values()]
 
-    def _observe(self, training: Training, batch: tuple[Tensor, Any]) -> tuple[float, float]:
-        """Update the correlations, and return the snapped network's loss and accuracy."""
-        inputs, targets = batch
+    def _sizes(self) -> list[int]:
+        return [layer.weight.numel() for layer in self.claimed.values()]
+
+    def _assign(self, training: Training) -> None:
+        factors, sizes = self.choices.exp(), self._sizes()
+        total = total_at((training.step + 1) / training.steps, self.keep * sum(sizes))
+        counts = share_out(total, sizes, factors[:, 0].tolist())
+        for (layer, mixture), count, own in zip(self._mixtures(), counts, factors, strict=True):
+            mixture.assign(layer.weight, count, own)
+
+    def _update_correlations(self, training: Training, batch: Batch) -> None:
         with on_batch_statistics(training.net), watching(list(self.claimed.values())) as seen:
-            outputs = training.net(inputs)
-            loss = training.task_loss(outputs, targets)
+            training.net(batch[0])
         for layer, mixture in self._mixtures():
             mixture.correlation.lerp_(correlation(layer, *seen[layer]).abs_(), CORRELATION_MOMENTUM)
-        if targets.dim() > 1:  # not classification, so there is no accuracy
-            return float(loss), float((-loss).exp())
-        return float(loss), float(
-            (leaves(outputs)[0].flatten(1).argmax(1) == targets).float().mean()
-        )
 
-    def _describe(self) -> tuple[Tensor, Tensor]:
-        """For each slot, the moments of its weights and correlations, and its mean surprise."""
-        rows, surprises = [], []
-        for layer, mixture in self._mixtures():
-            mixture.rescale(layer.weight)
-            mean, deviation = mixture.moments(layer.weight / mixture.unit)
-            mean = torch.where(mixture.counts() > 0, mean, mixture.centres)
-            rows.append(torch.stack([mean, deviation, *mixture.moments(mixture.correlation)], 1))
-            error = deviation**2 + (mean - mixture.centres) ** 2
-            surprises.append(error / (2 * mixture.spreads**2) + mixture.spreads.log())
-        return torch.cat(rows), torch.cat(surprises)
+    def _try_actions(self, training: Training, batch: Batch) -> None:
+        """Let every agent act, and undo it all unless the batch's loss falls.
+
+        The reward is that fall alone. The total of weights is fixed, so no action can buy it.
+        """
+        self._assign(training)
+        before, deviation = loss_on(training, batch), _unsettled(training)
+        alive = torch.cat([mixture.alive for _, mixture in self._mixtures()]).cpu()
+        if self.agents == "random":
+            actions = self.team.explore(alive, deviation)
+        else:
+            actions = self.team.act(self._states(before), alive, deviation)
+        changed = [self.choices, *(x for _, mixture in self._mixtures() for x in mixture.buffers())]
+        saved = [buffer.clone() for buffer in changed]
+        moves = STRIDE * actions.view_as(self.choices).to(self.choices.device)
+        self.choices.add_(moves).clamp_(-FURTHEST, FURTHEST)
+        self._assign(training)
+        fall = (before - loss_on(training, batch)) / max(abs(before), TINY)
+        self.team.reward(torch.tensor(fall / REWARD_UNIT).tanh())
+        if fall <= 0:
+            for buffer, value in zip(changed, saved, strict=True):
+                buffer.copy_(value)
 
     @torch.no_grad()
-    def _take(self, actions: Tensor, moments: Tensor, progress: float) -> None:
-        caps = actions.new_full(
-            (self.codewords,), _annealed(progress, GATHER_FROM, GATHERED_BY, 1.0)
-        )
-        caps[0] = _annealed(progress, 0, FIXED_FROM, FIRST_SPREAD)
-        for index, (layer, mixture) in enumerate(self._mixtures()):
-            own = slice(index * self.codewords, (index + 1) * self.codewords)
-            (move, widen, stress), (mean, deviation) = actions[own].T, moments[own, :2].T
-            self.wanted_spreads[index] = deviation * (widen / 2).exp()
-            mixture.spreads.copy_(self.wanted_spreads[index].clamp(caps / 2, caps))
-            mixture.centres[1:] = (mean + 0.1 * mixture.spreads * move)[1:]
-            mixture.importances.copy_(4**stress)
-            if progress < FIXED_FROM:
-                mixture.assign(layer.weight, _kept_at(progress, self.kept[index]))
-            mixture.tether()
+    def _states(self, loss: float) -> Tensor:
+        """For each agent: moments of its weights and their correlations, its choice, the loss."""
+        rows = []
+        for (layer, mixture), choices in zip(self._mixtures(), self.choices, strict=True):
+            members = mixture.members.flatten()
+            described = (
+                moments(x.flatten(), members, self.codewords)[1:]
+                for x in (layer.weight / mixture.unit, mixture.correlation)
+            )
+            rows.append(torch.stack([*(x for pair in described for x in pair), choices], 1))
+        return nn.functional.pad(torch.cat(rows).cpu(), (0, 1), value=loss)
 
 
 def correlation(layer: QuantizedLayer, x: Tensor, y: Tensor) -> Tensor:
@@ -170,18 +164,6 @@ def correlation(layer: QuantizedLayer, x: Tensor, y: Tensor) -> Tensor:
     return total.div_(y[:, 0].numel())
 
 
-def share_out(keep: float, sizes: Sequence[int]) -> list[float]:
-    """Each layer's share of weights to keep. The number kept grows as the root of its size."""
-    budget, roots, shares = keep * sum(sizes), sum(size**0.5 for size in sizes), {}
-    for index, size in sorted(enumerate(sizes), key=lambda entry: entry[1]):
-        count = min(size, budget * size**0.5 / roots)
-        shares[index], budget, roots = count / size, budget - count, roots - size**0.5
-    return [shares[index] for index in range(len(sizes))]
-
-
-def _kept_at(progress: float, finally_kept: float) -> float:
-    return finally_kept ** (1 - (1 - min(1, progress / PRUNED_BY)) ** 2)
-
-
-def _annealed(progress: float, start: float, end: float, first: float) -> float:
-    return first * (LAST_SPREAD / first) ** min(1, max(0, (progress - start) / (end - start)))
+def _unsettled(training: Training) -> float:
+    """Falls from 1 at the start to 0 when the codebooks' structure is fixed."""
+    return max(0.0, 1 - training.step / (FIXED_FROM * training.steps))

@@ -142,6 +142,10 @@ class Method(nn.Module):
     def after_epoch(self, training: Training) -> None:
         """Runs before validation."""
 
+    def may_ship(self, training: Training) -> bool:
+        """False while the network is not yet what was asked for, so `keep_best` passes over it."""
+        return True
+
     def finalize(self, training: Training) -> None:
         """Runs once, after the last step and before freezing."""
 

@@ -72,7 +72,8 @@ class MixtureWeights(WeightQuantizer):
         kept /= self.unit
         distances = (kept[:, None] - self.centres / stretches).abs()
         slots = distances.masked_fill_(~self.alive, torch.inf)[:, 1:].argmin(1) + 1
-        self.members.zero_().view(-1)[places] = slots
+        members = slots.new_zeros(weight.numel()).index_copy_(0, places, slots)
+        self.members.copy_(members.view(weight.shape))
         counts, mean, deviation = moments(kept, slots, len(self.alive))
         self.centres.copy_(torch.where(counts > 0, mean * stretches, self.centres))
         self.spreads.copy_(deviation)

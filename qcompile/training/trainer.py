@@ -133,7 +133,8 @@ class Trainer(Loop):
             metrics = self._validate()
             row |= {f"validation/{key}": value for key, value in metrics.items()}
             headline = next(iter(metrics.values()))
-            if self.recipe.keep_best and headline >= history.best_score:
+            competes = self.recipe.keep_best and all(m.may_ship(self) for m in self.methods)
+            if competes and headline >= history.best_score:
                 history.best_score = headline
                 history.best_state = copy.deepcopy(self.net.state_dict())
         history.epochs.append(row)

@@ -7,14 +7,14 @@ from torch.testing import assert_close
 import qcompile
 from qcompile import ir
 from qcompile.ir import Codebook, ops
-from qcompile.methods.ebc.actor_critic import STATE, ActorCritic
+from qcompile.methods.ebc.actor_critic import IDLE, STATE, ActorCritic
 from qcompile.methods.ebc.budget import share_out, total_at
 from qcompile.methods.ebc.method import correlation
-from qcompile.methods.statistics import loss_on
 from qcompile.models import lenet300
 from qcompile.quantizers import QuantizedLayer
 from qcompile.quantizers.mixture import MixtureWeights
 from qcompile.training import Loop, train
+from qcompile.training.trainer import Trainer
 from support import ALL_TARGETS, assert_agree, built, tiny_recipe
 
 
@@ -31,12 +31,18 @@ def used(mixture, weight):
 
 
 def test_the_agents_learn_a_known_best_action():
-    team, alive = ActorCritic(32, lr=0.01, discount=0.0), torch.ones(32, dtype=torch.bool)
+    team, groups = ActorCritic(32, lr=0.01, discount=0.0), torch.zeros(32)
     states = torch.randn(32, STATE) / 10
     states[:, 0] = best = torch.tensor([1.0, -1.0]).repeat(16)
     for _ in range(300):
-        team.reward(team.act(states, alive, 1.0) * best)
-    assert (team.act(states, alive, 0.0) * best > 0.7).all()
+        team.reward(team.act(states, groups, 1.0) * best)
+    assert (team.act(states, groups, 0.0) * best > 0.7).all()
+
+
+def test_a_groups_actions_sum_to_zero_and_idle_agents_take_none():
+    actions = ActorCritic(6, 0.01, 0.0).explore(torch.tensor([0, 1, IDLE, 0, 1, IDLE]), 1.0)
+    assert_close(actions[:3], -actions[3:])
+    assert (actions != 0).tolist() == [True, True, False] * 2
 
 
 def test_correlation_is_that_of_each_weights_input_and_output():
@@ -104,18 +110,20 @@ def test_small_layers_keep_a_larger_share_and_no_boost_raises_the_total():
 
 
 @pytest.mark.parametrize("agents", ["true", "random"])
-def test_an_action_is_kept_only_if_the_loss_falls(agents):
-    batch = torch.randn(64, 1, 4, 4), torch.randint(10, (64,))
-    net = qcompile.prepare(lenet300((1, 4, 4)), batch[0], f"ebc:keep=0.1,agents={agents}")
-    loop = Loop(net, torch.optim.SGD(net.parameters(), 0), 100, 100, data=[batch])
-    (method,), kept = loop.methods, []
-    for _ in range(20):
-        method._assign(loop)
-        before, choices = loss_on(loop, batch), method.choices.clone()
-        method._try_actions(loop, batch)
-        kept.append(not torch.equal(choices, method.choices))
-        assert not kept[-1] or loss_on(loop, batch) < before
-    assert any(kept) and not all(kept)
+@pytest.mark.parametrize("after", [0.9, 1.1])
+def test_an_action_is_kept_only_if_the_loss_falls(agents, after, monkeypatch):
+    batch, losses, outputs = (torch.randn(8, 1, 4, 4), torch.arange(8)), [1.0, after], []
+
+    def scripted_loss(training, batch):
+        outputs.append(training.net.eval()(batch[0]))
+        return losses.pop(0)
+
+    monkeypatch.setattr("qcompile.methods.ebc.method.loss_on", scripted_loss)
+    net = qcompile.prepare(lenet300((1, 4, 4)), batch[0], f"ebc:keep=0.1,every=1,agents={agents}")
+    Loop(net, torch.optim.SGD(net.parameters(), 0), 100, 100, data=[batch]).advance(*batch)
+    assert not torch.equal(*outputs)
+    assert torch.equal(net(batch[0]), outputs[after < 1])
+    assert bool(net.methods[0].choices.any()) == (after < 1)
 
 
 @pytest.mark.parametrize("agents", ["true", "false", "random"])
@@ -128,6 +136,13 @@ def test_a_run_ends_sparse_and_on_its_codebooks(agents):
     assert max(layer["weight_bits"] for layer in layers) == 2
     assert sum(layer["weight_bytes"] for layer in layers) < weights / 8
     assert run.record()["results"]["test"]["top1"] > 0.9
+
+
+def test_keep_best_never_ships_an_epoch_with_too_many_weights(monkeypatch):
+    monkeypatch.setattr(Trainer, "_validate", lambda trainer: {"top1": -trainer.step})
+    run = train(tiny_recipe("ebc:keep=0.1", steps=40, validation=1200, keep_best=True), "run")
+    layers = ir.summarize(run.graph())["layers"]
+    assert sum(x["nonzero_weights"] for x in layers) <= 0.1 * sum(x["weights"] for x in layers)
 
 
 @pytest.mark.parametrize("target", [x for x in ALL_TARGETS if not x.startswith("cortex")])

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from qcompile.methods.agents import Agent
 
 STATE, ACTOR_UNITS, CRITIC_UNITS, LSTM_LAYERS = 6, 20, 10, 2
+IDLE = -1  # the group of an agent that has no codeword
 PULL_TO_ZERO = 0.01  # or an untrained critic could drive the actor into tanh's flat ends for good
 
 
@@ -24,7 +25,10 @@ class Actor(nn.Module):
 
 
 class ActorCritic(Agent):
-    """Call `act`, then `reward`. The next `act` learns from them, once it has the new states."""
+    """Call `act`, then `reward`. The next `act` learns from them, once it has the new states.
+
+    Agents act in numbered groups, within which only their differences count.
+    """
 
     def __init__(self, agents: int, lr: float, discount: float) -> None:
         critic = nn.Sequential(
@@ -34,17 +38,20 @@ class ActorCritic(Agent):
         self.discount = discount
         self.memory["hidden"] = torch.zeros(2, LSTM_LAYERS, agents, ACTOR_UNITS)
 
-    def explore(self, alive: Tensor, deviation: float) -> Tensor:
+    def explore(self, groups: Tensor, deviation: float) -> Tensor:
         """A random action for each agent."""
-        return deviation * torch.randn(len(alive), generator=self.random) * alive
+        return _balanced(deviation * torch.randn(len(groups), generator=self.random), groups)
 
-    def act(self, states: Tensor, alive: Tensor, deviation: float) -> Tensor:
-        """The actor's choice for each agent, in [-1, 1], plus a random action."""
+    def act(self, states: Tensor, groups: Tensor, deviation: float) -> Tensor:
+        """The actor's choice for each agent, plus a random action."""
         if "rewards" in self.memory:
-            self._learn(states, alive)
+            self._learn(states, groups)
         with torch.no_grad():
-            actions, hidden = self.networks["actor"](states, self.memory["hidden"])
-        actions = actions.tanh() * alive + self.explore(alive, deviation)
+            wishes, hidden = self.networks["actor"](states, self.memory["hidden"])
+        actions, alive = (
+            _balanced(wishes.tanh(), groups) + self.explore(groups, deviation),
+            groups != IDLE,
+        )
         self.memory = {
             "hidden": hidden * alive[:, None],
             "states": states,
@@ -56,15 +63,22 @@ class ActorCritic(Agent):
     def reward(self, rewards: Tensor) -> None:
         self.memory["rewards"] = rewards
 
-    def _learn(self, states: Tensor, alive: Tensor) -> None:
-        memory = self.memory
+    def _learn(self, states: Tensor, groups: Tensor) -> None:
+        memory, alive = self.memory, groups != IDLE
         wishes = self.networks["actor"](states, memory["hidden"])[0]
+        actions = _balanced(wishes.tanh(), groups)
         with torch.no_grad():
-            target = memory["rewards"] + self.discount * self._value(states, wishes.tanh())
+            target = memory["rewards"] + self.discount * self._value(states, actions)
         error = self._value(memory["states"], memory["actions"]) - target
         self.descend(error[memory["acted"] & alive].square().mean(), "critic")
-        cost = PULL_TO_ZERO * wishes.square() - self._value(states, wishes.tanh())
+        cost = PULL_TO_ZERO * wishes.square() - self._value(states, actions)
         self.descend(cost[alive].mean(), "actor")
 
     def _value(self, states: Tensor, actions: Tensor) -> Tensor:
         return self.networks["critic"](torch.cat([states, actions[:, None]], 1))[:, 0]
+
+
+def _balanced(actions: Tensor, groups: Tensor) -> Tensor:
+    """Less each group's mean, which changes nothing and so would drift without bound."""
+    together = (groups[:, None] == groups).float()
+    return (actions - together @ actions / together.sum(1)) * (groups != IDLE)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from qcompile.frontend.torch.network import Network
 from qcompile.methods.base import Claims, QuantizingMethod, Training
-from qcompile.methods.ebc.actor_critic import ActorCritic
-from qcompile.methods.ebc.budget import share_out, total_at
+from qcompile.methods.ebc.actor_critic import IDLE, ActorCritic
+from qcompile.methods.ebc.budget import PRUNED_BY, share_out, total_at
 from qcompile.methods.statistics import loss_on, on_batch_statistics, standardised, watching
 from qcompile.quantizers import QuantizedLayer, WeightQuantizer
 from qcompile.quantizers.base import TINY
@@ -84,16 +84,21 @@ class EBC(QuantizingMethod):
                 mixture.split_wide(WIDE_SPREAD)
             self._assign(training)
 
+    def may_ship(self, training: Training) -> bool:
+        return training.step >= min(PRUNED_BY * training.steps + ASSIGN_EVERY, training.steps)
+
     def finalize(self, training: Training) -> None:
         estimate_batch_norm(training.net, training.sample(BATCH_NORM_BATCHES))
 
     def metrics(self) -> dict[str, float]:
-        figures: dict[str, float] = {}
-        for path, layer in self.claimed.items():
+        figures = {"weights_left": sum(self._kept()) / sum(self._sizes())}
+        for (path, layer), kept in zip(self.claimed.items(), self._kept(), strict=True):
             figures[f"codewords/{path}"] = int(layer.weight_quantizer.alive.sum())
-            figures[f"kept/{path}"] = int(layer.weight_quantizer.members.count_nonzero())
-        kept = sum(figures[f"kept/{path}"] for path in self.claimed)
-        return {"weights_left": kept / sum(self._sizes())} | figures
+            figures[f"kept/{path}"] = kept
+        return figures
+
+    def _kept(self) -> list[int]:
+        return [int(mixture.members.count_nonzero()) for _, mixture in self._mixtures()]
 
     def _mixtures(self) -> list[tuple[QuantizedLayer, MixtureWeights]]:
         return [(layer, layer.weight_quantizer) for layer in self.claimed.values()]
@@ -121,11 +126,10 @@ class EBC(QuantizingMethod):
         """
         self._assign(training)
         before, deviation = loss_on(training, batch), _unsettled(training)
-        alive = torch.cat([mixture.alive for _, mixture in self._mixtures()]).cpu()
         if self.agents == "random":
-            actions = self.team.explore(alive, deviation)
+            actions = self.team.explore(self._groups(), deviation)
         else:
-            actions = self.team.act(self._states(before), alive, deviation)
+            actions = self.team.act(self._states(before), self._groups(), deviation)
         changed = [self.choices, *(x for _, mixture in self._mixtures() for x in mixture.buffers())]
         saved = [buffer.clone() for buffer in changed]
         moves = STRIDE * actions.view_as(self.choices).to(self.choices.device)
@@ -136,6 +140,13 @@ class EBC(QuantizingMethod):
         if fall <= 0:
             for buffer, value in zip(changed, saved, strict=True):
                 buffer.copy_(value)
+
+    def _groups(self) -> Tensor:
+        """The agents of all the zeros make one group, and the others of each layer make one."""
+        alive = torch.stack([mixture.alive for _, mixture in self._mixtures()]).cpu()
+        groups = torch.arange(len(alive))[:, None].where(alive, IDLE)
+        groups[:, 0] = len(alive)
+        return groups.flatten()
 
     @torch.no_grad()
     def _states(self, loss: float) -> Tensor:

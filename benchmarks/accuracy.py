@@ -1,21 +1,25 @@
 """Trains the rows of a study in studies.toml, and records what their builds score.
 
-Run it from the repository's root. A run that was interrupted is continued.
+Run it from the repository's root. Seeds that are on record are passed over, an interrupted run is
+continued, and a run that another starts from is trained first.
 """
 
 import argparse
 import io
 import json
+import re
 import shlex
 import tomllib
 from contextlib import redirect_stdout
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from records import cpu_name, update_record
+from records import cpu_name, read_record, update_record
 
 from qcompile import cli
+from qcompile.api.runs import Run
 
 STUDIES = tomllib.loads((Path(__file__).parent / "studies.toml").read_text())
 # Half the time on a CPU that has it, and many times more on any other.
@@ -33,36 +37,59 @@ def qcompile(*arguments: object) -> str:
     return printed.getvalue()
 
 
-def train_flags(study: dict[str, Any], row: str, data: str) -> list[str]:
-    flags = shlex.split(f"{study.get('train', '')} {study['rows'][row]}")
-    return [*flags, "--set", f"precision={PRECISION}", "--data", data]
+def train_flags(study: dict[str, Any], row: str, seed: int, data: str) -> list[str]:
+    flags = shlex.split(f"{study.get('train', '')} {study['rows'][row]}".format(seed=seed))
+    return [*flags, "--set", f"precision={PRECISION}", "--set", "test=false", "--data", data]
 
 
-def latency(study: dict[str, Any], row: str, data: str) -> dict[str, Any]:
-    """Of a build after a few steps, which has the kernels of the finished one."""
+def trained(name: str, row: str, seed: int, data: str) -> Path:
+    """The row's finished run."""
+    run, flags = Path("runs", name, f"{row}-{seed}"), train_flags(STUDIES[name], row, seed, data)
+    train_parents(flags, data)
+    qcompile("train", *flags, "--seed", seed, "--resume", "--out", run)
+    return run
+
+
+def train_parents(flags: list[str], data: str) -> None:
+    """A parent that is trained again is recorded again, so that comparisons with it stay fair."""
+    for name, row, seed in re.findall(r"runs/([\w-]+)/([\w-]+)-(\d+)", " ".join(flags)):
+        parent = Run(Path("runs", name, f"{row}-{seed}"))
+        if not (parent.exists() and "results" in parent.record()):
+            record_accuracy(name, row, int(seed), data)
+
+
+def record_latency(name: str, row: str, data: str) -> None:
+    """Of the first seed's run or, without it, of a few steps, which give the same kernels."""
     with TemporaryDirectory() as scratch:
-        run, build = Path(scratch, "run"), Path(scratch, "build")
-        brief = ["--set", "steps=3", "--set", "test=false"]
-        qcompile("train", *train_flags(study, row, data), *brief, "--out", run)
+        run, build = Path("runs", name, f"{row}-0"), Path(scratch, "build")
+        if not run.exists():
+            run, flags = Path(scratch, "run"), train_flags(STUDIES[name], row, 0, data)
+            train_parents(flags, data)
+            qcompile("train", *flags, "--set", "steps=3", "--out", run)
         qcompile("build", run, "--out", build)
         size = json.loads(qcompile("inspect", build, "--json"))["weight_bytes"]
         timed = json.loads(qcompile("bench", build, "--json"))
-        return {**timed, "weight_bytes": size, "cpu": cpu_name()}
+    record(name, row, 0, {**timed, "weight_bytes": size, "cpu": cpu_name()})
 
 
-def measure(study: dict[str, Any], row: str, seed: int, run: Path, data: str) -> dict[str, Any]:
-    qcompile("train", *train_flags(study, row, data), "--seed", seed, "--resume", "--out", run)
+def record(name: str, row: str, seed: int, figures: dict[str, Any]) -> None:
+    update_record(name, f"{row}/{seed}", figures)
+    print(name, row, seed, json.dumps(figures), flush=True)
+
+
+def record_accuracy(name: str, row: str, seed: int, data: str) -> None:
+    run = trained(name, row, seed, data)
     build = run / "host"
     qcompile("build", run, "--out", build)
     qcompile("verify", build)
-    if study.get("arm"):
+    if STUDIES[name].get("arm"):
         qcompile("build", run, "--target", "arm", "--out", run / "arm")
         qcompile("verify", run / "arm")
     summary = json.loads(qcompile("inspect", build, "--json"))
     layers, metrics = summary["layers"], run / "metrics.jsonl"
     epochs = metrics.read_text().splitlines() if metrics.exists() else []
     last_epoch = json.loads(epochs[-1]) if epochs else {}
-    return {
+    figures = {
         **json.loads(qcompile("eval", build, "--data", data, "--json")),
         "weight_bytes": summary["weight_bytes"],
         "weight_bits": max(layer["weight_bits"] for layer in layers),
@@ -72,6 +99,7 @@ def measure(study: dict[str, Any], row: str, seed: int, run: Path, data: str) ->
         **{key: round(value, 5) for key, value in last_epoch.items() if "/" in key},
         "precision": PRECISION,
     }
+    record(name, row, seed, figures)
 
 
 def main() -> None:
@@ -83,20 +111,20 @@ def main() -> None:
     parser.add_argument(
         "--time", action="store_true", help="record latency and size instead of accuracy"
     )
+    parser.add_argument("--again", action="store_true", help="score recorded seeds too")
     options = parser.parse_args()
     study = STUDIES[options.study]
     if not (data := options.data or study.get("data")):
         parser.error("this study's data set has no name; give its folder with --data")
-    for row in options.rows or study["rows"]:
-        seeds = range(study.get("seeds", {}).get(row, 1))
-        for seed in seeds if options.seed is None else [options.seed]:
-            run = Path("runs") / options.study / f"{row}-{seed}"
-            if options.time:
-                figures = latency(study, row, data)
-            else:
-                figures = measure(study, row, seed, run, data)
-            update_record(options.study, f"{row}/{seed}", figures)
-            print(run, json.dumps(figures), flush=True)
+    name, rows = options.study, options.rows or list(study["rows"])
+    if options.time:
+        for row in rows:
+            record_latency(name, row, data)
+        return
+    seeds = range(study.get("seeds", 1)) if options.seed is None else [options.seed]
+    for seed, row in product(seeds, rows):  # a seed's rows together, since they are compared
+        if options.again or "precision" not in read_record(name).get(f"{row}/{seed}", {}):
+            record_accuracy(name, row, seed, data)
 
 
 if __name__ == "__main__":

@@ -172,12 +172,7 @@ TABLES: dict[str, Callable[[], str]] = {
             "mined": "mined graph",
             "wider": "no graph, width 20",
         },
-        TOP1
-        | {
-            "density, first layer": ("cibcnn/density/features.0.conv", ".3f"),
-            "second": ("cibcnn/density/features.1.conv", ".3f"),
-        }
-        | MS,
+        TOP1 | MS,
         "none",
     ),
     "ebc": partial(

@@ -76,7 +76,8 @@ def test_interactions_compile_exactly(model, target, density):
             module.reach.fill_(12)
     assert not torch.equal(net(x), silent)
     build = compiled(net, x, target=target)
-    assert build.kernels == ["popcount"] * 3 and build.ops.count("nudge") == 3
+    with_edges = sum(bool(m.edges.any()) for m in net.modules() if isinstance(m, Interactions))
+    assert build.kernels == ["popcount"] * 3 and build.ops.count("nudge") == with_edges
 
 
 def test_it_needs_one_bit_layers(model):

@@ -67,6 +67,9 @@ def test_every_recipe_takes_a_step_on_small_files(path):
         "model": f"{name}:{options}",
         "validation": bool(recipe.validation) / 2,
     }
+    if "distill" in recipe.method:
+        train(Recipe.of(small, {"method": "float"}), "teacher")
+        small["init"] = "teacher"
     run = train(Recipe.of(read_settings(path), small), "run")
     assert json.loads(run.metrics_file.read_text())["step"] == 1
     assert "test" in run.record()["results"]

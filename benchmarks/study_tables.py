@@ -18,7 +18,7 @@ GOALS = {
     "float": "The reference",
     "int8": "No loss, and the least effort",
     "dorefa": "No loss at 2 bits",
-    "hwgq": "Between the two",
+    "hwgq": "Less time for a small loss",
     "bireal": "The least time",
     "groupnet": "Binary kernels at full accuracy",
     "ebc": "The smallest file",

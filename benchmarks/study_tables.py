@@ -88,12 +88,12 @@ def mean_field() -> str:
         [
             f"`{method}`",
             *(x for m, study in studies.items() for x in (cell(study, method), PAPER_PMF[m][n])),
-            cell("pmf-lenet300", method, *BYTES["weights, bytes"]),
+            format(max(seeds("pmf-lenet300", method, "weight_bytes").values()), ","),
         ]
         for n, method in enumerate(("float", "bc", "proxquant", "picm", "pgd", "pmf"))
     )
     headings = (heading for model in studies for heading in (model, "the paper's"))
-    return markdown(["Test accuracy, %", *headings, "LeNet-300, bytes"], rows)
+    return markdown(["Test accuracy, %", *headings, "LeNet-300, most bytes"], rows)
 
 
 def admm() -> str:

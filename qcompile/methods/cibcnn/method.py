@@ -145,6 +145,8 @@ class CIBCNN(Method):
 
     def _calibrate(self, training: Training) -> None:
         """Only once, since kept edges were judged with these bins and steps."""
+        if all(layer.accumulator.is_calibrated for layer in self.claimed.values()):
+            return
         _, measured = self._measure(training, next(training.sample(1)))
         for layer, (_, sums, _) in zip(self.claimed.values(), measured, strict=True):
             if not layer.accumulator.is_calibrated:

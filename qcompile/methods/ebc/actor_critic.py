@@ -48,10 +48,8 @@ class ActorCritic(Agent):
             self._learn(states, groups)
         with torch.no_grad():
             wishes, hidden = self.networks["actor"](states, self.memory["hidden"])
-        actions, alive = (
-            _balanced(wishes.tanh(), groups) + self.explore(groups, deviation),
-            groups != IDLE,
-        )
+        actions = _balanced(wishes.tanh(), groups) + self.explore(groups, deviation)
+        alive = groups != IDLE
         self.memory = {
             "hidden": hidden * alive[:, None],
             "states": states,

@@ -91,14 +91,12 @@ class EBC(QuantizingMethod):
         estimate_batch_norm(training.net, training.sample(BATCH_NORM_BATCHES))
 
     def metrics(self) -> dict[str, float]:
-        figures = {"weights_left": sum(self._kept()) / sum(self._sizes())}
-        for (path, layer), kept in zip(self.claimed.items(), self._kept(), strict=True):
+        counts = [int(mixture.members.count_nonzero()) for _, mixture in self._mixtures()]
+        figures = {"weights_left": sum(counts) / sum(self._sizes())}
+        for (path, layer), kept in zip(self.claimed.items(), counts, strict=True):
             figures[f"codewords/{path}"] = int(layer.weight_quantizer.alive.sum())
             figures[f"kept/{path}"] = kept
         return figures
-
-    def _kept(self) -> list[int]:
-        return [int(mixture.members.count_nonzero()) for _, mixture in self._mixtures()]
 
     def _mixtures(self) -> list[tuple[QuantizedLayer, MixtureWeights]]:
         return [(layer, layer.weight_quantizer) for layer in self.claimed.values()]

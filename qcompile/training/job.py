@@ -2,7 +2,7 @@
 
 import logging
 import re
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -40,21 +40,26 @@ MAY_CHANGE_ON_RESUME = {"device", "workers", "data", "test", "checkpoint_minutes
 
 def train(recipe: Recipe, out: str | Path | None = None, resume: bool = False) -> Run:
     """Train, freeze and save. With `resume`, continue the run at `out` if it has begun."""
-    recipe, folder = continued(recipe), Path(out) if out else None
-    with join_ranks(recipe.device) as ranks, ExitStack() as stack:
+    recipe = continued(recipe)
+    with join_ranks(recipe.device) as ranks:
         if not ranks.leads:
             logging.getLogger("qcompile").setLevel(logging.ERROR)
-        if folder and resume and Run(folder).exists():
-            recipe = _checked_against(Run(folder), recipe)
-            if "results" in Run(folder).record():
-                return Run(folder)
-        elif folder:
-            Run(folder).check_unused()  # before the slow work; claiming it checks again
+        return _train_together(recipe, Path(out) if out else None, resume, ranks)
 
-        trainer, data, known = _set_up(recipe, ranks)
-        ranks.wait()  # the leader writes nothing until every rank has looked at the folder
-        claim = Run.claim(folder, _default_name(recipe), resume)
-        run = ranks.from_leader(stack.enter_context(claim) if ranks.leads else None)
+
+def _train_together(recipe: Recipe, folder: Path | None, resume: bool, ranks: Ranks) -> Run:
+    """A function of its own, since the trainer must be gone before the ranks part."""
+    if folder and resume and Run(folder).exists():
+        recipe = _checked_against(Run(folder), recipe)
+        if "results" in Run(folder).record():
+            return Run(folder)
+    elif folder:
+        Run(folder).check_unused()  # before the slow work; claiming it checks again
+
+    trainer, data, known = _set_up(recipe, ranks)
+    ranks.wait()  # the leader writes nothing until every rank has looked at the folder
+    with Run.claim(folder, _default_name(recipe), resume) if ranks.leads else nullcontext() as own:
+        run = ranks.from_leader(own)
         assert run
         _train(trainer, data, known, run, resume)
         ranks.wait()  # none returns before the leader has written the run

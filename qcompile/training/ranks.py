@@ -1,9 +1,11 @@
 """This process's place among those that `torchrun` started. Alone, it is rank 0 of 1."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -88,6 +90,21 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
             yield Ranks(device)
             return
         if not distributed.is_initialized():
-            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-            stack.callback(distributed.destroy_process_group)
+            stack.enter_context(_process_group("nccl" if device.type == "cuda" else "gloo"))
         yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
+
+
+@contextmanager
+def _process_group(backend: str) -> Iterator[None]:
+    """A group whose threads end with it. One that is still at work when Python exits aborts it.
+
+    The threads run for as long as anything refers to the group.
+    """
+    # torch imports this later, when its default arguments would hold the group for good.
+    import_module("torch.distributed.nn.functional")
+    distributed.init_process_group(backend)
+    try:
+        yield
+    finally:
+        gc.collect()  # a finished trainer is a cycle of references, and its DDP holds the group
+        distributed.destroy_process_group()

@@ -12,9 +12,8 @@ from support import method_spec, tiny_recipe
 # One launch serves every method. Each rank saves the graph that it froze itself.
 PROGRAM = """
 import json, os, sys
-from torch import distributed
 from qcompile import ir
-from qcompile.training import Recipe, job
+from qcompile.training import Recipe, job, ranks
 
 freeze = job.freeze
 def freeze_and_save(net):
@@ -23,10 +22,17 @@ def freeze_and_save(net):
     return graph
 
 job.freeze = freeze_and_save
-distributed.init_process_group("gloo")
-for name, recipe in json.loads(sys.argv[1]).items():
-    job.train(Recipe.of(recipe), f"together/{name}")
-distributed.destroy_process_group()
+with ranks.join_ranks("cpu"):
+    for name, recipe in json.loads(sys.argv[1]).items():
+        job.train(Recipe.of(recipe), f"together/{name}")
+"""
+
+THREADS_LEFT = """
+from pathlib import Path
+from qcompile.training import Recipe, train
+
+train(Recipe.of({"model": "lenet300", "steps": 3, "test": False}))
+print(*(path.read_text() for path in Path("/proc/self/task").glob("*/comm")))
 """
 
 
@@ -56,3 +62,9 @@ def test_the_command_line_under_torchrun_writes_one_run():
     output = torchrun("-m", "qcompile", "train", "--set", "steps=3")
     assert len(output.splitlines()) == 1 and output.startswith("runs/cnn-xnor ")
     assert sorted(path.name for path in Path("runs").iterdir()) == ["cnn-xnor", "latest"]
+
+
+def test_no_thread_of_the_group_is_left_to_abort_the_exit():
+    Path("program.py").write_text(THREADS_LEFT)
+    threads = torchrun("program.py").split()
+    assert len(threads) >= 2 and not [name for name in threads if "gloo" in name]

@@ -159,7 +159,15 @@ TABLES: dict[str, Callable[[], str]] = {
         study_table, "quantizers", quoted(*QUANTIZERS.split()), TOP1 | BYTES | MS
     ),
     "binary": partial(
-        study_table, "binary", {"float": "float", "reactnet": "the recipe"}, TOP1 | MS, "float"
+        study_table,
+        "binary",
+        {
+            "float": "float",
+            "reactnet": "`reactnet`, two stages",
+            "groupnet": "`groupnet`, two branches",
+        },
+        TOP1 | MS,
+        "float",
     ),
     "mean-field": mean_field,
     "admm": admm,

@@ -202,16 +202,13 @@ TABLES: dict[str, Callable[[], str]] = {
         "alone",
     ),
     "detection": partial(
-        study_table,
-        "detection",
-        {
-            "float": "float",
-            "plain": "4-bit",
-            "aux": "with `aux`",
-            "unshared": "with unshared heads too",
-        },
+        studies_table,
         {"AP": ("ap", ".3f"), "AP50": ("ap50", ".3f")} | BYTES,
-        "plain",
+        ("float", "detection-float", "float"),
+        ("4-bit", "detection", "plain"),
+        ("with `aux`", "detection", "aux"),
+        ("with unshared heads too", "detection", "unshared"),
+        baseline="plain",
     ),
     "camvid": partial(
         studies_table,

@@ -64,10 +64,12 @@ class ResNet(nn.Module):
         classes: int = 1000,
         width: int = 64,
         shortcuts: bool = True,
+        halve: bool = False,
     ) -> None:
+        """With `halve`, the stem halves even a small image, which leaves a quarter of the work."""
         super().__init__()
-        self.small, self.depth = is_small(shape), len(depths)
-        self.conv1 = stem_conv(shape[0], width, self.small)
+        self.small, self.halve, self.depth = is_small(shape), halve, len(depths)
+        self.conv1 = self._stem(shape[0], width)
         self.bn1 = nn.BatchNorm2d(width)
         channels = width
         for level, depth in enumerate(depths):
@@ -83,8 +85,13 @@ class ResNet(nn.Module):
         """Take the kind of stem that the weights were trained with, whatever the image's size."""
         if has_other_stem(given.get("conv1.weight"), self.conv1):
             self.small = not self.small
-            self.conv1 = stem_conv(self.conv1.in_channels, self.conv1.out_channels, self.small)
+            self.conv1 = self._stem(self.conv1.in_channels, self.conv1.out_channels)
         return given
+
+    def _stem(self, inputs: int, outputs: int) -> nn.Conv2d:
+        if self.small and self.halve:
+            return conv(inputs, outputs, stride=2)
+        return stem_conv(inputs, outputs, self.small)
 
     def stages(self, x: Tensor) -> list[Tensor]:
         """The output of each resolution's last block."""
@@ -99,9 +106,13 @@ class ResNet(nn.Module):
 
 
 def resnet20(
-    shape: Shape = CIFAR, classes: int = 10, width: int = 16, shortcuts: bool = True
+    shape: Shape = CIFAR,
+    classes: int = 10,
+    width: int = 16,
+    shortcuts: bool = True,
+    halve: bool = False,
 ) -> ResNet:
-    return ResNet(BasicBlock, (3, 3, 3), shape, classes, width, shortcuts)
+    return ResNet(BasicBlock, (3, 3, 3), shape, classes, width, shortcuts, halve)
 
 
 resnet18 = partial(ResNet, BasicBlock, (2, 2, 2, 2))

@@ -115,3 +115,15 @@ def test_small_grey_images_keep_a_pretrained_stem(name, stem):
     train(tiny_recipe("float", model=f"{name}:width=4", steps=0, init="w.safetensors"), "run")
     kept = load_network("run").state_dict()[f"{stem}.weight"]
     assert torch.equal(kept, state[f"{stem}.weight"].sum(1, keepdim=True))
+
+
+@pytest.mark.parametrize(("name", "side"), [("resnet20", 4), ("plain18", 2)])
+def test_a_halving_stem_halves_every_stage_of_a_small_image(name, side):
+    model = MODELS[name]((3, 32, 32), width=4, halve=True)
+    assert model.stages(torch.zeros(2, 3, 32, 32))[-1].shape[2:] == (side, side)
+
+
+def test_a_halving_stem_still_halves_with_starting_weights_for_a_small_image():
+    model = MODELS["resnet18"]((3, 96, 96), width=4, halve=True)
+    model.adapt_weights(MODELS["resnet18"]((3, 32, 32), width=4).state_dict())
+    assert model.stages(torch.zeros(2, 3, 96, 96))[0].shape[2:] == (48, 48)

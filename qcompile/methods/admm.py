@@ -37,7 +37,8 @@ class ADMM(QuantizingMethod):
     until: Annotated[float, Field(gt=0, le=1)] = 0.8  # the share of the run that has rounds
     # The size of the extragradient's trial step, as a share of the real step. A full-size trial
     # nearly fits the batch, so the gradient measured after it would be close to zero.
-    prediction: Positive = 0.1
+    # 0 leaves out the trial, and with it half of a step's work.
+    prediction: Annotated[float, Field(ge=0)] = 0.1
     batch_norm_batches: Annotated[int, Field(ge=0)] = 50
 
     def weight_quantizer(self, layer: QuantizedLayer) -> WeightQuantizer:
@@ -71,7 +72,8 @@ class ADMM(QuantizingMethod):
         """Take a trial step, measure the gradient there, and apply it at the starting point."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         loss = closure()
-        if self.settling:  # only the float parameters still move, and they have no constraint
+        # While settling, only the float parameters move, and they have no constraint.
+        if self.settling or not self.prediction:
             optimizer.step()
             return loss
         start = [parameter.detach().clone() for parameter in parameters]

@@ -38,7 +38,7 @@ def test_the_projection_against_brute_force(name):
         assert_close(values * scale, best_by_brute_force(target, LEVELS[name]))
 
 
-@pytest.mark.parametrize("prediction", [1.0, 0.5])
+@pytest.mark.parametrize("prediction", [1.0, 0.5, 0.0])
 def test_one_extragradient_step_by_hand(prediction):
     method = f"admm:levels=binary,rho=5,every=9,prediction={prediction},batch_norm_batches=0"
     loop, layer = quadratic([3.0, -1.0], method, lr=0.1, steps=10)

@@ -13,6 +13,7 @@ Columns = dict[str, tuple[str, str]]
 
 TOP1, BYTES = {"test accuracy, %": ("top1", ".2%")}, {"weights, bytes": ("weight_bytes", ",.0f")}
 MS = {"ms": ("min_ms", ".3f")}
+CIFAR_PARENT = "cifar10-float", "converged"
 QUANTIZERS = "float int8 bwn twn ttq dorefa lqnet qil hwgq bnn xnor bireal reactnet groupnet ebc"
 GOALS = {
     "float": "The reference",
@@ -53,7 +54,17 @@ def gain(study: str, row: str, baseline: str, key: str = "top1") -> str:
     """In points over the baseline's runs of the same seeds, with Student's 95% interval."""
     ours, theirs = (seeds(study, name, key) for name in (row, baseline))
     gains = [100 * (ours[seed] - theirs[seed]) for seed in ours.keys() & theirs.keys()]
-    if row == baseline or len(gains) < 2:
+    return "" if row == baseline else with_interval(gains)
+
+
+def gain_over_parent(study: str, row: str, parent: tuple[str, str]) -> str:
+    """The same over the one run that every seed starts from."""
+    (start,) = seeds(*parent, "top1").values()
+    return with_interval([100 * (ours - start) for ours in seeds(study, row, "top1").values()])
+
+
+def with_interval(gains: list[float]) -> str:
+    if len(gains) < 2:
         return ""
     middle, half = mean(gains), margin(gains)
     return f"{middle:+.2f} ({middle - half:+.2f} to {middle + half:+.2f})"
@@ -121,10 +132,11 @@ def claims() -> str:
     rows = [
         ("`pmf`, LeNet-300, %", "98.24", cell("pmf-lenet300", "pmf")),
         ("`pmf`, LeNet-5, %", "99.44", cell("pmf-lenet5", "pmf")),
+        ("`proxquant`, LeNet-300, %", "98.13", cell("pmf-lenet300", "proxquant")),
         (
             "Ternary `admm` against float, points",
             "about -2, on ImageNet",
-            measured("admm-cifar10", "ternary", "float"),
+            gain_over_parent("admm-cifar10", "ternary", CIFAR_PARENT),
         ),
         (
             "`aux` at 2 bits without shortcuts, points",
@@ -195,11 +207,12 @@ TABLES: dict[str, Callable[[], str]] = {
         "zero-action",
     ),
     "aux": partial(
-        study_table,
-        "aux",
-        {"alone": "alone", **quoted("deep-supervision", "distill", "aux")},
+        studies_table,
         TOP1,
-        "alone",
+        ("float", "aux-float", "float"),
+        ("2-bit, alone", "aux", "alone"),
+        *((f"with `{row}`", "aux", row) for row in ("deep-supervision", "distill", "aux")),
+        baseline="alone",
     ),
     "detection": partial(
         studies_table,
@@ -219,7 +232,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "lsq": partial(
         studies_table,
         TOP1 | BYTES,
-        ("float", "cifar10-float", "converged"),
+        ("float", *CIFAR_PARENT),
         ("`lsq:w=4,a=4`", "lsq-cifar10", "w4a4"),
         ("`lsq:w=2,a=2`", "lsq-cifar10", "w2a2"),
     ),

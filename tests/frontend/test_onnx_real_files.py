@@ -1,5 +1,6 @@
 """Published ONNX files, on photos. benchmarks/onnx_models.py builds and times them all."""
 
+import io
 import tarfile
 from itertools import islice
 
@@ -18,7 +19,8 @@ from support import as_arrays, built
 def photo(real_data, shape):
     with tarfile.open(real_data / "imagenet-sample.tar.gz") as archive:
         (member,) = islice((m for m in archive if m.name.endswith(".jpg")), 1)
-        image = Image.open(archive.extractfile(member)).convert("RGB" if shape[0] == 3 else "L")
+        jpeg = io.BytesIO(archive.extractfile(member).read())  # Pillow cannot size a tar's member
+    image = Image.open(jpeg).convert("RGB" if shape[0] == 3 else "L")
     pixels = np.atleast_3d(image.resize(shape[:0:-1])).transpose(2, 0, 1)
     return pixels[None].astype(np.float32) / 255
 

@@ -82,7 +82,7 @@ def record_accuracy(name: str, row: str, seed: int, data: str) -> None:
     build = run / "host"
     qcompile("build", run, "--out", build)
     qcompile("verify", build)
-    if STUDIES[name].get("arm") and seed == 0:  # other seeds have the same kernels
+    if STUDIES[name].get("arm"):
         qcompile("build", run, "--target", "arm", "--out", run / "arm")
         qcompile("verify", run / "arm")
     summary = json.loads(qcompile("inspect", build, "--json"))

@@ -125,6 +125,20 @@ def admm() -> str:
     return markdown(["Test accuracy, %", *headings], cells)
 
 
+def auxiliary() -> str:
+    """Each depth has its own float run, and its gains are over two bits alone."""
+    depths = {"18 layers": ("aux", "float"), "34 layers": ("aux-deep", "deep")}
+    labels = {"alone": "2-bit, alone"}
+    labels |= {row: f"with `{row}`" for row in ("deep-supervision", "distill", "aux")}
+    floats = (x for _, parent in depths.values() for x in (cell("aux-float", parent), ""))
+    cells = (
+        [label, *(x for s, _ in depths.values() for x in (cell(s, row), gain(s, row, "alone")))]
+        for row, label in labels.items()
+    )
+    headings = (x for depth in depths for x in (depth, "gain, points"))
+    return markdown(["Test accuracy, %", *headings], [["float", *floats], *cells])
+
+
 def claims() -> str:
     def measured(*comparison: str) -> str:
         return gain(*comparison) or MISSING
@@ -132,6 +146,8 @@ def claims() -> str:
     rows = [
         ("`pmf`, LeNet-300, %", "98.24", cell("pmf-lenet300", "pmf")),
         ("`pmf`, LeNet-5, %", "99.44", cell("pmf-lenet5", "pmf")),
+        ("`pmf` against `bc`, LeNet-300, points", "+0.19", measured("pmf-lenet300", "pmf", "bc")),
+        ("`pmf` against `bc`, LeNet-5, points", "+0.14", measured("pmf-lenet5", "pmf", "bc")),
         ("`proxquant`, LeNet-300, %", "98.13", cell("pmf-lenet300", "proxquant")),
         (
             "Ternary `admm` against float, points",
@@ -139,10 +155,11 @@ def claims() -> str:
             gain_over_parent("admm-cifar10", "ternary", CIFAR_PARENT),
         ),
         (
-            "`aux` at 2 bits without shortcuts, points",
+            "`aux` at 2 bits, 18 layers without shortcuts, points",
             "+3.3, on CIFAR-100",
             measured("aux", "aux", "alone"),
         ),
+        ("The same with 34 layers", "", measured("aux-deep", "aux", "alone")),
         ("`ebc`, LeNet-300 with 1.6% of its weights, %", "98.2", cell("ebc", "zero-action")),
         ("`ebc`, LeNet-5 with 0.7%, %", "99.0", cell("ebc", "lenet5")),
         (
@@ -206,14 +223,7 @@ TABLES: dict[str, Callable[[], str]] = {
         TOP1 | {"weights left, %": ("weights_left", ".2%"), "bits": ("weight_bits", "")} | BYTES,
         "zero-action",
     ),
-    "aux": partial(
-        studies_table,
-        TOP1,
-        ("float", "aux-float", "float"),
-        ("2-bit, alone", "aux", "alone"),
-        *((f"with `{row}`", "aux", row) for row in ("deep-supervision", "distill", "aux")),
-        baseline="alone",
-    ),
+    "aux": auxiliary,
     "detection": partial(
         studies_table,
         {"AP": ("ap", ".3f"), "AP50": ("ap50", ".3f")} | BYTES,

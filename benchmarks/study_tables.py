@@ -18,7 +18,7 @@ QUANTIZERS = "float int8 bwn twn ttq dorefa lqnet qil hwgq bnn xnor bireal react
 GOALS = {
     "float": "The reference",
     "int8": "No loss, and the least effort",
-    "dorefa": "No loss at 2 bits",
+    "dorefa": "Little loss at 2 bits",
     "hwgq": "Less time for a small loss",
     "bireal": "The least time",
     "groupnet": "Binary kernels at full accuracy",
@@ -42,7 +42,10 @@ def margin(values: list[float]) -> float:
 
 def cell(study: str, row: str, key: str = "top1", form: str = ".2%") -> str:
     """The mean over seeds; for a score, with its 95% interval and their number."""
-    if not (values := list(seeds(study, row, key).values())):
+    recorded = seeds(study, row, key)
+    if key == "weight_bytes":  # a size depends on the CPU, so prefer the build that was timed
+        recorded = {seed: recorded[seed] for seed in seeds(study, row, "cpu")} or recorded
+    if not (values := list(recorded.values())):
         return MISSING
     text = format(mean(values), form)
     if len(values) > 1 and key in ("top1", "ap", "ap50"):

@@ -92,6 +92,14 @@ def study_table(study: str, rows: dict[str, str], columns: Columns, baseline: st
     return studies_table(columns, *labelled, baseline=baseline)
 
 
+def side_by_side(studies: dict[str, str], rows: dict[str, tuple[str, str]]) -> list[list[str]]:
+    """For each row, given with its label and its baseline, its score and gain in each study."""
+    return [
+        [label, *(x for study in studies for x in (cell(study, row), gain(study, row, baseline)))]
+        for row, (label, baseline) in rows.items()
+    ]
+
+
 def quoted(*names: str) -> dict[str, str]:
     return {name: f"`{name}`" for name in names}
 
@@ -120,26 +128,18 @@ def admm() -> str:
         "binary": ("`admm:levels=binary`", "bwn"),
     }
     studies = {"admm-mnist": "MNIST", "admm-cifar10": "CIFAR-10, JPEG copy"}
-    cells = (
-        [label, *(x for s in studies for x in (cell(s, row), gain(s, row, rival)))]
-        for row, (label, rival) in rows.items()
-    )
     headings = (x for name in studies.values() for x in (name, "gain over the row above"))
-    return markdown(["Test accuracy, %", *headings], cells)
+    return markdown(["Test accuracy, %", *headings], side_by_side(studies, rows))
 
 
 def auxiliary() -> str:
     """Each depth has its own float run, and its gains are over two bits alone."""
-    depths = {"18 layers": ("aux", "float"), "34 layers": ("aux-deep", "deep")}
-    labels = {"alone": "2-bit, alone"}
-    labels |= {row: f"with `{row}`" for row in ("deep-supervision", "distill", "aux")}
-    floats = (x for _, parent in depths.values() for x in (cell("aux-float", parent), ""))
-    cells = (
-        [label, *(x for s, _ in depths.values() for x in (cell(s, row), gain(s, row, "alone")))]
-        for row, label in labels.items()
-    )
-    headings = (x for depth in depths for x in (depth, "gain, points"))
-    return markdown(["Test accuracy, %", *headings], [["float", *floats], *cells])
+    rows = {"alone": ("2-bit, alone", "alone")}
+    rows |= {row: (f"with `{row}`", "alone") for row in ("deep-supervision", "distill", "aux")}
+    studies = {"aux": "18 layers", "aux-deep": "34 layers"}
+    floats = ["float", cell("aux-float", "float"), "", cell("aux-float", "deep"), ""]
+    headings = (x for name in studies.values() for x in (name, "gain, points"))
+    return markdown(["Test accuracy, %", *headings], [floats, *side_by_side(studies, rows)])
 
 
 def claims() -> str:
